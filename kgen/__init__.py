@@ -1,0 +1,48 @@
+"""Generated low-bit matrix-multiply kernels for LLM inference.
+
+Names load on first use, so importing kgen imports no torch and touches no GPU.
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from kgen.activation import Activation as Activation
+    from kgen.errors import CacheMissError as CacheMissError
+    from kgen.errors import KgenError as KgenError
+    from kgen.formats import Format as Format
+    from kgen.ops import get_kernel as get_kernel
+    from kgen.ops import linear as linear
+    from kgen.ops import quantize_activation as quantize_activation
+    from kgen.quantizers import quantize as quantize
+    from kgen.runtime.kernel import Kernel as Kernel
+    from kgen.weight import Weight as Weight
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "Activation": "activation",
+    "CacheMissError": "errors",
+    "Format": "formats",
+    "Kernel": "runtime.kernel",
+    "KgenError": "errors",
+    "Weight": "weight",
+    "get_kernel": "ops",
+    "linear": "ops",
+    "quantize": "quantizers",
+    "quantize_activation": "ops",
+}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'kgen' has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"kgen.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

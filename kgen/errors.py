@@ -1,0 +1,25 @@
+"""kgen's exceptions. Each derives from `KgenError` and from the built-in that fits."""
+
+
+class KgenError(Exception):
+    """The base of every error that kgen raises on purpose."""
+
+
+class ArgumentError(KgenError, ValueError):
+    """An argument has a wrong value, shape or device."""
+
+
+class ArgumentTypeError(KgenError, TypeError):
+    """An argument has a wrong type or dtype."""
+
+
+class CompileError(KgenError, RuntimeError):
+    """NVRTC is missing, or it rejected a kernel."""
+
+
+class DeviceError(KgenError, RuntimeError):
+    """The GPU cannot do what was asked, or the driver reported a failure."""
+
+
+class CacheMissError(KgenError, RuntimeError):
+    """A kernel is in no cache, and KGEN_NO_COMPILE forbids compiling it."""

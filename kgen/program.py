@@ -1,0 +1,55 @@
+"""What the compiler, the cache and the driver know of a kernel, and of the GPUs it can target."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from kgen.errors import ArgumentError, DeviceError
+
+HOPPER = "sm_90a"
+
+# The most dynamic shared memory that one block may ask for.
+SHARED_BYTES = {
+    "sm_80": 163 << 10,
+    "sm_86": 99 << 10,
+    "sm_89": 99 << 10,
+    HOPPER: 227 << 10,
+    "sm_100": 227 << 10,
+    "sm_120": 99 << 10,
+}
+ARCHITECTURES = tuple(SHARED_BYTES)
+
+
+@dataclass(frozen=True)
+class Program:
+    """One `extern "C"` kernel that takes one struct by value."""
+
+    name: str
+    source: str
+    arch: str
+    threads: int
+    shared_bytes: int
+    cluster: int = 1  # blocks in a cluster, along x; the source declares the same
+
+
+def capability(arch: str) -> int:
+    """The compute capability as one number: 90 for sm_90a."""
+    return int(arch.removeprefix("sm_").removesuffix("a"))
+
+
+def checked_arch(arch: object) -> str:
+    if arch == "sm_90":
+        return HOPPER
+    if not isinstance(arch, str) or arch not in ARCHITECTURES:
+        raise ArgumentError(f"arch must be one of {', '.join(ARCHITECTURES)}; got {arch!r}")
+    return arch
+
+
+def arch_for(major: int, minor: int) -> str:
+    """The newest target whose cubins run on a card of this compute capability."""
+    fitting = [arch for arch in ARCHITECTURES if 0 <= 10 * major + minor - capability(arch) <= minor]
+    if not fitting:
+        raise DeviceError(
+            f"kgen runs on {', '.join(ARCHITECTURES)}; this GPU has compute capability {major}.{minor}"
+        )
+    return fitting[-1]

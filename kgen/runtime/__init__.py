@@ -1,0 +1,1 @@
+"""Compiling, caching, choosing and launching kernels."""

@@ -1,0 +1,27 @@
+"""Which GPU, if any, runs the kernels for a torch device."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import torch
+
+from kgen.errors import ArgumentError
+from kgen.runtime.driver import Gpu
+
+
+class _Gpus(dict[torch.device, Gpu | None]):
+    """Maps a tensor's device to its card, or to None where the PyTorch reference does the work."""
+
+    def __missing__(self, device: torch.device) -> Gpu | None:
+        if device.type in ("cpu", "meta"):
+            return self.setdefault(device, None)
+        if device.type != "cuda" or torch.version.hip:
+            raise ArgumentError(f"device must be an NVIDIA GPU or the CPU; got {device}")
+        torch.cuda.init()
+        # torch.cuda.current_stream() would cost more than the launch itself.
+        current_stream = partial(torch._C._cuda_getCurrentRawStream, device.index)
+        return self.setdefault(device, Gpu(device.index, current_stream))
+
+
+GPUS = _Gpus()

@@ -1,0 +1,27 @@
+// For bytes that are read once. Not ld.global.nc, which ptxas may move above wait_for_inputs.
+DEVICE Chunk load_once(const void* p) {
+  Chunk c;
+  asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(c.words[0]), "=r"(c.words[1]), "=r"(c.words[2]), "=r"(c.words[3]) : "l"(p));
+  return c;
+}
+
+// Starts a copy of `bytes` (0 to 16) to shared memory, and fills the rest of the chunk with zeros.
+DEVICE void copy_async(void* to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               :: "r"(shared_address(to)), "l"(from), "r"(bytes) : "memory");
+}
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING> DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory");
+}
+
+// d += a * b, for 16 rows of a, 8 columns of b and 32 bytes of K.
+{% set sum = layer.sum_constraint %}
+template <class T, class Sum> DEVICE void mma(Sum (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  static_assert(SAME<T, {{ layer.operand }}>);
+  asm("mma.sync.aligned.m16n8k{{ layer.step_k }}.row.col.{{ layer.ptx_types }}.{{ layer.ptx_sum }} "
+      "{{ operands(0, 4) }}, {{ operands(4, 4) }}, {{ operands(8, 2) }}, {{ operands(0, 4) }};"
+      : {{ constraints("+" ~ sum, "d", 4) }}
+      : {{ constraints("r", "a", 4) }}, "r"(b0), "r"(b1));
+}
