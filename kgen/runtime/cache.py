@@ -1,0 +1,133 @@
+"""Compiled kernels on disk, found by content. Whatever goes wrong with the disk costs only time."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from kgen.errors import ArgumentError, CacheMissError
+from kgen.program import Program
+from kgen.runtime import entry, nvrtc
+from kgen.runtime.nvrtc import Compiled
+
+_PATIENCE_SECONDS = 15.0  # a kernel compiles in about one, so a holder this slow is stuck
+
+_log = logging.getLogger("kgen")
+_unsaved: dict[tuple[str, int], Compiled] = {}  # by key and NVRTC major: what no folder would take
+_warned: set[str] = set()
+
+
+def writable_folder() -> Path | None:
+    """Where new kernels go. None for a user who has no home folder and named no other."""
+    if named := os.environ.get("KGEN_CACHE_DIR"):
+        return Path(os.path.expanduser(named)).absolute()
+    for base in (os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache")):
+        if os.path.isabs(base):
+            return Path(base, "kgen")
+    return None
+
+
+def readonly_folders() -> list[Path]:
+    named = os.environ.get("KGEN_READONLY_CACHES", "").split(os.pathsep)
+    return [Path(os.path.expanduser(folder)).absolute() for folder in named if folder]
+
+
+def folders() -> list[Path]:
+    """Every folder that is searched, in order."""
+    return [folder for folder in (writable_folder(), *readonly_folders()) if folder]
+
+
+def compiling_allowed() -> bool:
+    value = os.environ.get("KGEN_NO_COMPILE", "").strip().lower()
+    if value not in ("", "0", "false", "no", "off", "1", "true", "yes", "on"):
+        raise ArgumentError(f"KGEN_NO_COMPILE must be 0 or 1; got {value!r}")
+    return value in ("", "0", "false", "no", "off")
+
+
+def cubin(program: Program, driver_version: int | None = None) -> bytes:
+    """The newest cubin of `program` that the driver can load, compiled now if no cache has one."""
+    key, majors = entry.key_of(program), nvrtc.usable_majors(driver_version)
+    if found := find(key, majors, folders()):
+        return found.cubin
+    for major in majors:
+        if (key, major) in _unsaved:
+            return _unsaved[key, major].cubin
+    if not compiling_allowed():
+        raise CacheMissError(_describe_miss(program, key, majors))
+    folder = writable_folder()
+    with turn_to_compile(folder, key):
+        # Whoever held the lock has probably just built it.
+        if found := find(key, majors, folders()):
+            return found.cubin
+        compiled = nvrtc.compile_program(program, driver_version)
+        _keep(folder, entry.Entry(key, program.name, program.arch, program.source, compiled))
+    return compiled.cubin
+
+
+def find(key: str, majors: Sequence[int], searched: Sequence[Path]) -> Compiled | None:
+    """The first sound entry, trying each NVRTC version in turn. Writes nothing, not even a lock."""
+    for path in (entry.path_of(folder, key, major) for major in majors for folder in searched):
+        try:
+            found = entry.read(path)
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except OSError as error:
+            _warn_once(f"cannot read the kernel cache {path.parent}: {error.strerror}")
+            continue
+        if found:
+            return found.compiled
+        _warn_once(f"ignoring the damaged cache entry {path}")
+    return None
+
+
+@contextmanager
+def turn_to_compile(folder: Path | None, key: str) -> Iterator[None]:
+    """Wait a while for anyone who is compiling the same kernel. This saves work; nothing relies on it."""
+    from filelock import FileLock  # slow to import, and a hit has no use for it
+
+    with ExitStack() as held:
+        if folder:
+            path = folder / f"{key}.lock"
+            with suppress(OSError, NotImplementedError):  # a timeout is an OSError too
+                entry.make_private(folder)
+                lock = FileLock(path, timeout=_PATIENCE_SECONDS)
+                lock.acquire()
+                held.callback(lock.release)
+                held.callback(_remove, path)
+        yield
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        path.unlink()
+
+
+def _keep(folder: Path | None, built: entry.Entry) -> None:
+    problem = "there is no home folder"
+    if folder:
+        try:
+            return entry.write(folder, built)
+        except OSError as error:
+            problem = f"cannot write to {folder}: {error.strerror}"
+    _unsaved[built.key, built.compiled.version[0]] = built.compiled
+    _warn_once(f"{problem}. Kernels stay in memory; set KGEN_CACHE_DIR to a writable folder to keep them")
+
+
+def _describe_miss(program: Program, key: str, majors: Sequence[int]) -> str:
+    where = ", ".join(map(str, folders())) or "any cache"
+    message = f"{program.name} for {program.arch} is not in {where}, and KGEN_NO_COMPILE is set"
+    if other := find(key, [major for major in nvrtc.MAJORS if major not in majors], folders()):
+        message += (
+            f". The entry from NVRTC {other.version[0]} is ruled out by the driver or by KGEN_NVRTC:"
+            f" prebuild with KGEN_NVRTC={majors[0]}"
+        )
+    return message
+
+
+def _warn_once(message: str) -> None:
+    if message not in _warned:
+        _warned.add(message)
+        _log.warning("kgen: %s", message)
