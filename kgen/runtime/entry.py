@@ -1,8 +1,8 @@
 """One compiled kernel as one file: its name, its checksum, and writing it all at once.
 
-    kgen-cache <version> <SHA-256 of all that follows this line>
-    {"key": ..., "name": ..., "arch": ..., "nvrtc": [13, 0], "log": ..., "source": ...}
-    <the cubin>
+kgen-cache <version> <SHA-256 of all that follows this line>
+{"key": ..., "name": ..., "arch": ..., "nvrtc": [13, 0], "log": ..., "source": ...}
+<the cubin>
 """
 
 from __future__ import annotations
