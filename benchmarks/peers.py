@@ -1,0 +1,192 @@
+"""Adapters that call each peer through its public API.
+
+An adapter takes a case and a number of weight copies and yields (variant, calls). A variant that
+ends in "/layer" starts from bf16 activations and includes their quantization; the rest start from
+activations that are already quantized.
+"""
+
+from __future__ import annotations
+
+import copy
+import importlib.util
+import json
+import sys
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
+from types import ModuleType
+
+import torch
+from suite import GROUP, WEIGHT_BITS, Case
+from timing import Call
+
+Variants = Iterator[tuple[str, list[Call]]]
+FP8 = torch.float8_e4m3fn
+
+
+def normal(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+    return torch.randn(shape, device="cuda", dtype=dtype)
+
+
+def int8(*shape: int) -> torch.Tensor:
+    return (normal(*shape) * 32).round().clamp(-127, 127).to(torch.int8)
+
+
+def uniform(*shape: int) -> torch.Tensor:
+    return torch.rand(shape, device="cuda")
+
+
+def nibbles(*shape: int) -> torch.Tensor:
+    return torch.randint(256, shape, dtype=torch.uint8, device="cuda")
+
+
+def cublas_bf16(case: Case, copies: int) -> Variants:
+    """The unquantized layer. It has more bytes a weight, so fewer copies keep it cold."""
+    copies = max(2, -(-copies * case.weight_bytes // (2 * case.n * case.k)))
+    x = normal(case.m, case.k)
+    yield "cublas-bf16", [partial(torch.mm, x, normal(case.n, case.k).T) for _ in range(copies)]
+
+
+def pytorch(case: Case, copies: int) -> Variants:
+    _, scheme, m, n, k = case
+    if scheme == "w8a8" and m > 16:  # int32 out and no scales: less work than a real layer
+        x = int8(m, k)
+        yield "torch-int-mm", [partial(torch._int_mm, x, int8(n, k).T) for _ in range(copies)]
+    if scheme == "w4a16" and m <= 64:
+        x, scales = normal(m, k), normal(k // GROUP, n, 2)
+        packed = torch._convert_weight_to_int4pack(nibbles(n, k // 2), 8)
+        mm = torch._weight_int4pack_mm
+        yield "torch-int4", [partial(mm, x, packed.clone(), GROUP, scales.clone()) for _ in range(copies)]
+    if scheme == "fp8" and m % 4 == 0 and n % GROUP == 0:
+        x, xs = (normal(m, k) * 100).to(FP8), uniform(k // GROUP, m).T
+        w, ws = (normal(n, k) * 100).to(FP8), uniform(n // GROUP, k // GROUP).T
+        mm = partial(torch._scaled_mm, out_dtype=torch.bfloat16)
+        yield "cublaslt-fp8-block", [partial(mm, x, w.clone().T, xs, ws) for _ in range(copies)]
+
+
+@lru_cache(maxsize=1)
+def humming_layer(scheme: str, n: int, k: int) -> torch.nn.Module:
+    from humming.layer import HummingLayer
+
+    weight: dict[str, object] = {"dtype": f"int{WEIGHT_BITS[scheme]}"}
+    activation: dict[str, object] | None = {"dtype": "int8"}
+    if scheme.endswith("a16"):
+        weight, activation = weight | {"group_size": GROUP, "has_zero_point": True}, None
+    if scheme == "fp8":
+        weight = {"dtype": "float8e4m3", "group_size": GROUP, "group_size_n": GROUP}
+        activation = {"dtype": "float8e4m3", "group_size": GROUP}
+        n = -(-n // GROUP) * GROUP
+    layer = HummingLayer(n, k, weight, activation, 128, 128, torch_dtype=torch.bfloat16).cuda()
+    layer.load_from_unquantized(normal(n, k))
+    layer.transform()
+    return layer
+
+
+def humming(case: Case, copies: int) -> Variants:
+    """Humming's own choice of tiles, as shipped and with dependent launch forced on."""
+    from humming.forward import humming_forward, may_quant_input
+    from humming.tune import get_heuristics_config
+
+    if case.scheme == "w4a4":  # it has no codebooks
+        return
+    layer = humming_layer(case.scheme, case.n, case.k)
+    config = layer.humming_config
+    names = [name for name in ("weight", "weight_scale", "zero_point") if hasattr(layer, name)]
+    weights = [{name: getattr(layer, name).clone() for name in names} for _ in range(copies)]
+    x = normal(case.m, case.k)
+    xq, xs = may_quant_input(config, x)
+    for name, pdl in (("humming", False), ("humming-pdl", True)):
+        tuning = dict(get_heuristics_config(config, case.m)) | ({"use_pdl": True} if pdl else {})
+        run = partial(humming_forward, config, locks=layer.locks, tuning_config=json.dumps(tuning))
+        yield name, [partial(run, xq, input_scale=xs, **w) for w in weights]
+        if xs is not None:
+            yield f"{name}/layer", [partial(run, x, use_pdl=pdl or None, **w) for w in weights]
+
+
+def deep_gemm(case: Case, copies: int) -> Variants:
+    import deep_gemm as dg
+
+    if case.scheme != "fp8":
+        return
+    xq, xs = dg.utils.per_token_cast_to_fp8(normal(case.m, case.k), use_ue8m0=False)
+    wq, ws = dg.utils.per_block_cast_to_fp8(normal(case.n, case.k), use_ue8m0=False)
+    x, out = (xq, dg.utils.get_mn_major_tma_aligned_tensor(xs)), normal(case.m, case.n)
+    weights = [(wq.clone(), ws.clone()) for _ in range(copies)]
+    for name, pdl in (("deepgemm", False), ("deepgemm-pdl", True)):
+        dg.set_pdl(pdl)
+        yield name, [partial(dg.fp8_gemm_nt, x, w, out, compiled_dims="nk") for w in weights]
+
+
+def orbitquant(case: Case, copies: int) -> Variants:
+    """Its CUDA kernel (a one-off build of 150 s), and its Triton paths for many rows."""
+    from orbitquant.kernels import triton_cuda
+    from orbitquant.kernels.triton_int8_gemm import matmul_int8_scaled_with_triton
+
+    _, scheme, m, n, k = case
+    if scheme == "w8a8" and m > 16:
+        x, xs, ws = int8(m, k), uniform(m), uniform(n)
+        mm = matmul_int8_scaled_with_triton
+        yield "triton-int8", [partial(mm, x, int8(n, k), xs, ws) for _ in range(copies)]
+    if scheme != "w4a4":
+        return
+    paths = {"orbitquant": orbitquant_extension().matmul_packed_w4a4_int8}
+    if m > 16:
+        paths["orbitquant-triton"] = triton_cuda.matmul_packed_w4a4_fused_with_triton
+        paths["orbitquant-int-mm"] = triton_cuda.matmul_packed_w4a4_with_int_mm
+    yield from w4a4_calls(case, copies, paths)
+
+
+def w4a4_calls(case: Case, copies: int, paths: dict[str, Callable[..., torch.Tensor]]) -> Variants:
+    _, _, m, n, k = case
+    x, codes = nibbles(m, k // 2), int8(16)
+    rest = uniform(m), uniform(n).bfloat16(), codes, codes.flip(0)
+    sizes = {"activation_scale": 0.03, "weight_scale": 0.04, "out_features": n, "in_features": k}
+    weights = [nibbles(n * k // 2) for _ in range(copies)]
+    for name, path in paths.items():
+        yield name, [partial(path, x, w, *rest, **sizes) for w in weights]
+
+
+@lru_cache(maxsize=1)
+def orbitquant_extension() -> ModuleType:
+    if not importlib.util.find_spec("orbitquant_packed_matmul"):
+        from orbitquant.kernels.provision import build_native_kernel_package_jit
+
+        sys.path.insert(0, str(build_native_kernel_package_jit()))
+    return importlib.import_module("orbitquant_packed_matmul")
+
+
+def checked(calls: list[Call], want: torch.Tensor, tolerance: float) -> list[Call]:
+    """`calls`, once a graph of them has overwritten poisoned outputs with the right answer."""
+    calls[0]()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = [call() for call in calls[:3]]
+    for output in outputs:
+        output.fill_(torch.nan)
+    graph.replay()
+    for output in outputs:
+        error = (output.float() - want).norm() / want.norm()
+        if not error < tolerance:
+            raise ArithmeticError(f"wrong answer: relative error {error:.3g}")
+    return calls
+
+
+def kgen(case: Case, copies: int) -> Variants:
+    from kgen import linear, quantize, quantize_activation
+
+    x, first = normal(case.m, case.k), quantize(normal(case.n, case.k), case.scheme)
+    weights = [copy.deepcopy(first) for _ in range(copies)]
+    tolerance = {"w4a4": 0.13, "fp8": 0.04}.get(case.scheme, 0.015)  # the activations' rounding
+    check = partial(checked, want=x.float() @ first.dequantize().T, tolerance=tolerance)
+    if case.scheme.endswith("a16"):
+        yield "kgen", check([partial(linear, x, w) for w in weights])
+        return
+    xq = quantize_activation(x, first)
+    yield "kgen", check([partial(linear, xq, w) for w in weights])
+    yield "kgen/layer", check([partial(linear, x, w) for w in weights])
+    if case.suite == "orbit":
+        from kgen.compat.orbitquant import matmul_packed_w4a4_int8
+
+        yield from w4a4_calls(case, copies, {"kgen-compat": matmul_packed_w4a4_int8})
+
+
+PEERS = {peer.__name__: peer for peer in (kgen, cublas_bf16, pytorch, humming, deep_gemm, orbitquant)}
