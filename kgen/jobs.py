@@ -111,7 +111,7 @@ def _ninja() -> str:
 def _run_ninja(
     programs: list[Program], target: _Target, jobs: int, advance: Callable[[int], object]
 ) -> dict[Program, Result]:
-    count = max(min(len(programs), jobs), jobs * ceil_div(len(programs), jobs * _LARGEST_BATCH))
+    count = min(len(programs), jobs * ceil_div(len(programs), jobs * _LARGEST_BATCH))
     batches = [programs[start::count] for start in range(count)]  # dealt out, as neighbours cost alike
     with tempfile.TemporaryDirectory(prefix="kgen-jobs-") as name:
         work = Path(name)

@@ -1,8 +1,10 @@
 """One compiled kernel as one file: its name, its checksum, and writing it all at once.
 
-kgen-cache <version> <SHA-256 of all that follows this line>
-{"key": ..., "name": ..., "arch": ..., "nvrtc": [13, 0], "log": ..., "source": ...}
-<the cubin>
+The file is two lines of text and then the binary:
+
+    kgen-cache <version> <SHA-256 of all that follows this line>
+    {"key": ..., "name": ..., "arch": ..., "nvrtc": [13, 0], "log": ..., "source": ...}
+    <the cubin>
 """
 
 from __future__ import annotations
@@ -18,7 +20,7 @@ from pathlib import Path
 from kgen.program import Program
 from kgen.runtime import nvrtc
 
-VERSION = 1  # part of the key too, so releases with different formats can share a folder
+VERSION = 1  # a new format takes a new file suffix too, so that releases can share a folder
 
 ENTRY_NAME = re.compile(r"[0-9a-f]{40}\.nvrtc\d+")
 LEFTOVER_NAME = re.compile(r"[0-9a-f]{40}\.(lock|[0-9a-f]{16}\.tmp)")
