@@ -10,11 +10,11 @@ from pathlib import Path
 
 import filelock
 import pytest
-from sandbox import TINY, empty_cache, finish, needs_both_compilers, python, snapshot, start, tiny
 
 import kgen
 from kgen.errors import ArgumentError, CompileError
 from kgen.runtime import cache, entry, nvrtc
+from tests.sandbox import TINY, empty_cache, finish, needs_both_compilers, python, snapshot, start, tiny
 
 
 @pytest.fixture(autouse=True)

@@ -4,11 +4,11 @@ import time
 from dataclasses import replace
 
 import pytest
-from sandbox import TINY, empty_cache, needs_both_compilers, snapshot, start, tiny
 
 from kgen import jobs
 from kgen.errors import ArgumentError
 from kgen.runtime import cache, entry
+from tests.sandbox import TINY, empty_cache, needs_both_compilers, snapshot, start, tiny
 
 
 @pytest.fixture(autouse=True)

@@ -1,11 +1,11 @@
 from dataclasses import replace
 
 import pytest
-from sandbox import TINY, empty_cache, needs_both_compilers, python, tiny
 
 from kgen.errors import ArgumentError, CompileError
 from kgen.program import ARCHITECTURES
 from kgen.runtime import nvrtc
+from tests.sandbox import TINY, empty_cache, needs_both_compilers, python, tiny
 
 WHICH = TINY + "import sys; print(nvrtc.compile_program(tiny, int(sys.argv[1])).version[0])"
 
