@@ -1,0 +1,72 @@
+"""Checks on tensor arguments. Each error names the argument, what was expected and what came."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from kgen.errors import ArgumentError, ArgumentTypeError, DeviceError
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+
+
+def checked_tensor(
+    name: str,
+    value: object,
+    dtypes: Sequence[torch.dtype],
+    shape: Sequence[int] | None = None,
+    device: torch.device | None = None,
+) -> torch.Tensor:
+    if not isinstance(value, torch.Tensor):
+        raise ArgumentTypeError(f"{name} must be a torch.Tensor; got {type(value).__name__}")
+    if value.dtype not in dtypes:
+        raise ArgumentTypeError(f"{name} must be {either(dtypes)}; got {value.dtype}")
+    if value.layout is not torch.strided or value.is_nested:
+        raise ArgumentTypeError(f"{name} must be a dense tensor; got a sparse or nested one")
+    if shape is not None and value.shape != tuple(shape):
+        raise ArgumentError(f"{name} must have shape {list(shape)}; got {list(value.shape)}")
+    if device is None:
+        if not (value.is_cuda or value.is_cpu):
+            raise ArgumentError(f"{name} must be on the CPU or a CUDA device; got {value.device}")
+    elif value.device != device:
+        raise ArgumentError(f"{name} must be on {device}, with the other tensors; got {value.device}")
+    return value
+
+
+def checked_matrix(name: str, value: object, dtypes: Sequence[torch.dtype], axes: str) -> torch.Tensor:
+    matrix = checked_tensor(name, value, dtypes)
+    if matrix.dim() != 2:
+        raise ArgumentError(f"{name} must have shape [{axes}]; got {list(matrix.shape)}")
+    return matrix
+
+
+def checked_float_type(name: str, dtype: object) -> torch.dtype:
+    if not isinstance(dtype, torch.dtype) or dtype not in FLOATS:
+        raise ArgumentTypeError(f"{name} must be {either(FLOATS)}; got {dtype!r}")
+    return dtype
+
+
+def check_range(name: str, values: torch.Tensor, least: int, most: int) -> None:
+    low, high = (int(end) for end in torch.aminmax(values))
+    if low < least or high > most:
+        raise ArgumentError(f"{name} must be from {least} to {most}; got values from {low} to {high}")
+
+
+def check_finite(name: str, values: torch.Tensor) -> None:
+    if not values.isfinite().all():
+        raise ArgumentError(f"{name} must be finite in float32; got NaN or infinity")
+
+
+def refuse_capture(action: str, device: torch.device) -> None:
+    """Kernels read a weight before their predecessor has finished, so no graph may write one."""
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            if torch.cuda.is_current_stream_capturing():
+                raise DeviceError(f"{action} synchronizes the GPU: call it outside CUDA graph capture")
+
+
+def either(choices: Sequence[object]) -> str:
+    *others, last = map(str, choices)
+    return f"{', '.join(others)} or {last}" if others else last

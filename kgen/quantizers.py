@@ -1,0 +1,116 @@
+"""Float weights to codes and scales, by rounding to the nearest level, with no calibration data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from kgen import reference
+from kgen.checks import FLOATS, check_finite, checked_matrix, refuse_capture
+from kgen.codes import checked_coding, checked_shape
+from kgen.formats import Format, as_format, hadamard_size, scheme_of
+from kgen.plain import PlainLayer, code_dtype, in_groups, row_chunks
+from kgen.weight import Weight
+
+_TERNARY_THRESHOLD = 0.75  # of a row's mean magnitude: about the least error for normal weights
+_TINY = torch.finfo(torch.float32).tiny
+
+
+def quantize(weight: torch.Tensor, format: str | Format, **options: Any) -> Weight:
+    """Quantizes a float [N, K] matrix, on its own device."""
+    return Weight._from_plain(quantize_plain(weight, as_format(format, **options)))
+
+
+def quantize_plain(weight: torch.Tensor, format: Format) -> PlainLayer:
+    weight = checked_matrix("weight", weight, (*FLOATS, torch.float64), "N, K").detach()
+    checked_shape("weight", weight)
+    refuse_capture("quantize", weight.device)
+    check_finite("weight", torch.stack(torch.aminmax(weight)).float())
+    layer = _BY_SCALE_RULE[scheme_of(format).scale_rule](weight, format)
+    check_finite("the scales that weight needs", layer.scales)
+    return layer
+
+
+def _by_chunks(
+    weight: torch.Tensor, format: Format, quantize_rows: Callable[[torch.Tensor], tuple[torch.Tensor, ...]]
+) -> list[torch.Tensor]:
+    """Joins what `quantize_rows` makes of float32 runs of rows: the codes, then anything else."""
+    codes = torch.empty(weight.shape, dtype=code_dtype(format), device=weight.device)
+    others = []
+    for rows in row_chunks(*weight.shape):
+        codes[rows], *rest = quantize_rows(weight[rows].float())
+        others.append(rest)
+    return [codes, *map(torch.cat, zip(*others, strict=True))]
+
+
+def _rotated(weight: torch.Tensor, format: Format) -> PlainLayer:
+    coding = checked_coding(format, weight.shape[1], weight.device)
+    size = hadamard_size(format, weight.shape[1])
+
+    def quantize_rows(rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return reference.quantize_rotated(
+            rows, coding.permutation, coding.signs, coding.boundaries, size, eps=0
+        )
+
+    codes, norms = _by_chunks(weight, format, quantize_rows)
+    return PlainLayer(format, codes, norms, coding=coding)
+
+
+def _signed(weight: torch.Tensor, format: Format) -> PlainLayer:
+    def ternary(rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        # The least-squares scale, rather than the mean magnitude, keeps a ternary weight as it is.
+        sizes = rows.abs()
+        kept = sizes > _TERNARY_THRESHOLD * sizes.mean(1, keepdim=True)
+        scales = (sizes * kept).sum(1, dtype=torch.float64) / kept.sum(1).clamp_min(1)
+        return rows.sign() * kept, scales.float()
+
+    def nearest(rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        top = (1 << (format.bits - 1)) - 1
+        scales = (rows.abs().amax(1) / top).clamp_min(_TINY)
+        return (rows / scales[:, None]).round_(), scales
+
+    codes, scales = _by_chunks(weight, format, ternary if format.bits == 2 else nearest)
+    return PlainLayer(format, codes, scales)
+
+
+def _grouped(weight: torch.Tensor, format: Format) -> PlainLayer:
+    k, top = weight.shape[1], (1 << format.bits) - 1
+
+    def quantize_rows(rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        groups = in_groups(rows, format.group_size or k)
+        low, high = groups.amin(-1).clamp_max(0), groups.amax(-1).clamp_min(0)  # zero is always a level
+        spans = 2 * torch.maximum(-low, high) if format.symmetric else high - low
+        scales = (spans / top).clamp_min(_TINY)
+        if format.scale_bits == 16:
+            # Up, so that the span stays covered; to bfloat16's precision, which float16 holds as well.
+            scales = ((scales.view(torch.int32) + 0xFFFF) & ~0xFFFF).view(torch.float32)
+        zeros = torch.full_like(scales, (top + 1) // 2) if format.symmetric else (-low / scales).round()
+        codes = (groups / scales[..., None]).round_().add_(zeros[..., None]).clamp_(0, top)
+        return codes.flatten(1)[:, :k], scales, zeros.to(torch.int16)
+
+    codes, scales, zeros = _by_chunks(weight, format, quantize_rows)
+    return PlainLayer(format, codes, scales, zeros)
+
+
+def _e4m3(weight: torch.Tensor, format: Format) -> PlainLayer:
+    if format.weight_scale == "block":
+        codes, scales = _by_chunks(
+            weight, format, lambda rows: reference.quantize_e4m3_blocks(rows, format.ue8m0)
+        )
+        return PlainLayer(format, codes, scales)
+    if format.weight_scale == "row":
+        k = weight.shape[1]
+        codes, scales = _by_chunks(
+            weight, format, lambda rows: reference.quantize_e4m3(rows, k, format.ue8m0)
+        )
+        return PlainLayer(format, codes, scales.flatten())
+    scale = reference.e4m3_scales(
+        torch.stack(torch.aminmax(weight)).abs().amax(0, keepdim=True), format.ue8m0
+    )
+    (codes,) = _by_chunks(weight, format, lambda rows: (reference.to_e4m3(rows, scale),))
+    return PlainLayer(format, codes, scale)
+
+
+_BY_SCALE_RULE = {"norms": _rotated, "rows": _signed, "groups": _grouped, "blocks": _e4m3}

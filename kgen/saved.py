@@ -1,0 +1,115 @@
+"""The saved form of a weight. Every version written here must load for ever: see docs/schemes.md."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import fields
+
+import torch
+
+from kgen.checks import checked_tensor
+from kgen.codes import checked_layer, with_fitting_scale_bits
+from kgen.errors import ArgumentError, ArgumentTypeError
+from kgen.formats import MAX_K, MAX_N, Format, ceil_div, checked_size, scheme_of
+from kgen.plain import Coding, PlainLayer, code_dtype, in_groups, row_chunks, scales_shape
+
+VERSION = 1
+
+
+def save(layer: PlainLayer) -> dict[str, torch.Tensor]:
+    format, (n, k) = layer.format, layer.codes.shape
+    text = json.dumps(
+        {"version": VERSION, "scheme": format.scheme, "options": format.options, "shape": [n, k]}
+    )
+    device = layer.codes.device
+    stream = torch.empty((n, ceil_div(k * format.bits, 8)), dtype=torch.uint8, device=device)
+    for rows in row_chunks(n, k):
+        stream[rows] = to_bit_stream(layer.codes[rows].view(torch.uint8), format.bits)
+    small = {"scales": layer.scales, **(vars(layer.coding) if layer.coding else {})}
+    if layer.zeros is not None and not format.symmetric:
+        small["zeros"] = layer.zeros
+    header = torch.tensor(list(text.encode()), dtype=torch.uint8, device=device)
+    return {"header": header, "codes": stream} | {name: tensor.clone() for name, tensor in small.items()}
+
+
+def load(state: Mapping[str, torch.Tensor]) -> PlainLayer:
+    format, n, k = _read_header(state)
+    expected = _entries(format, n, k)
+    if state.keys() != {"header", *expected}:
+        raise ArgumentError(f"state of {format} must hold {['header', *expected]}; got {list(state)}")
+    for name, (dtype, shape) in expected.items():
+        checked_tensor(f"state[{name!r}]", state[name], [dtype], shape)
+
+    codes = state["codes"].new_empty((n, k))
+    for rows in row_chunks(n, k):
+        codes[rows] = from_bit_stream(state["codes"][rows], format.bits, k)
+    codes = codes.view(code_dtype(format))
+    if codes.dtype == torch.int8:  # extend the sign
+        codes = codes << (8 - format.bits) >> (8 - format.bits)
+    coding = {}
+    if "codebooks" in state:
+        coding = {field.name: state[field.name] for field in fields(Coding)}
+        coding["codebook"], coding["activation_codebook"] = coding.pop("codebooks")
+        coding["step"], coding["activation_step"] = coding.pop("steps")
+    layer = checked_layer(format, codes, state["scales"], state.get("zeros"), coding)
+    return with_fitting_scale_bits(layer, fixed=True)
+
+
+def _read_header(state: Mapping[str, torch.Tensor]) -> tuple[Format, int, int]:
+    if not isinstance(state, Mapping):
+        raise ArgumentTypeError(f"state must be a dict of tensors; got {type(state).__name__}")
+    if "header" not in state:
+        raise ArgumentError(f"state must hold 'header', as Weight.state_dict() does; got {list(state)}")
+    text = bytes(checked_tensor("state['header']", state["header"], [torch.uint8]).flatten().tolist())
+    try:
+        header = json.loads(text)
+        if header["version"] == VERSION:
+            n, k = header["shape"]
+            format = Format(header["scheme"], **header["options"])
+            return format, checked_size("N", n, 1, MAX_N), checked_size("K", k, 1, MAX_K)
+    except (ValueError, TypeError, KeyError) as error:
+        raise ArgumentError(
+            f"state['header'] must describe a weight; got {text[:200]!r} ({error})"
+        ) from error
+    raise ArgumentError(f"state must be of version {VERSION}; got {header['version']!r}: upgrade kgen")
+
+
+def _entries(format: Format, n: int, k: int) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
+    entries = {
+        "codes": (torch.uint8, (n, ceil_div(k * format.bits, 8))),
+        "scales": (torch.float32, scales_shape(format, n, k)),
+    }
+    scheme = scheme_of(format)
+    if scheme.scale_rule == "groups" and not format.symmetric:
+        entries["zeros"] = (torch.int16, scales_shape(format, n, k))
+    if scheme.decoder == "codebook":
+        entries["codebooks"] = (torch.int8, (2, 16))
+        entries["steps"] = (torch.float32, (2,))
+        entries["permutation"] = (torch.int32, (k,))
+        entries["signs"] = (torch.int8, (k,))
+        entries["boundaries"] = (torch.float32, (15,))
+    return entries
+
+
+def to_bit_stream(codes: torch.Tensor, bits: int) -> torch.Tensor:
+    """uint8 [rows, K] to uint8 [rows, ceil(K * bits / 8)], lowest bit first."""
+    eights = in_groups(codes & ((1 << bits) - 1), 8)  # eight codes fill `bits` bytes
+    stream = eights.new_zeros((*eights.shape[:-1], bits))
+    for i in range(8):
+        byte, shift = divmod(i * bits, 8)
+        stream[..., byte] |= eights[..., i] << shift
+        if shift + bits > 8:
+            stream[..., byte + 1] |= eights[..., i] >> (8 - shift)
+    return stream.flatten(1)[:, : ceil_div(codes.shape[1] * bits, 8)]
+
+
+def from_bit_stream(stream: torch.Tensor, bits: int, k: int) -> torch.Tensor:
+    runs = in_groups(stream, bits)
+    eights = runs.new_empty((*runs.shape[:-1], 8))
+    for i in range(8):
+        byte, shift = divmod(i * bits, 8)
+        eights[..., i] = runs[..., byte] >> shift
+        if shift + bits > 8:
+            eights[..., i] |= runs[..., byte + 1] << (8 - shift)
+    return eights.flatten(1)[:, :k] & ((1 << bits) - 1)

@@ -1,0 +1,95 @@
+"""Cutting and joining layers without changing any value. What cannot be exact is refused."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from kgen.errors import ArgumentError
+from kgen.formats import FP8_BLOCK, Format, as_format, ceil_div, scheme_of
+from kgen.plain import PlainLayer
+
+_SMALLEST_GROUP = 32
+
+
+def cut_rows(layer: PlainLayer, start: int, stop: int) -> PlainLayer:
+    scales, kind = layer.scales[start:stop], layer.format.options.get("weight_scale")
+    if kind == "block":
+        scales = layer.scales[_blocks(start, stop)]
+    elif kind == "tensor":
+        scales = layer.scales
+    zeros = None if layer.zeros is None else layer.zeros[start:stop]
+    return replace(layer, codes=layer.codes[start:stop], scales=scales, zeros=zeros)
+
+
+def cut_columns(layer: PlainLayer, start: int, stop: int) -> PlainLayer:
+    format, k = layer.format, layer.codes.shape[1]
+    if layer.coding and stop - start < k:
+        raise ArgumentError(f"dim must be 0 for {format.scheme}, whose rotation mixes all of K; got 1")
+    layer = replace(layer, codes=layer.codes[:, start:stop])
+    if format.options.get("weight_scale") == "block":
+        return replace(layer, scales=layer.scales[:, _blocks(start, stop)])
+    if layer.zeros is None or format.group_size is None:
+        return layer
+
+    # A shard that starts inside a group is still exact in smaller groups that repeat its scales.
+    size = format.group_size
+    if start // size != (stop - 1) // size:
+        size = math.gcd(size, start)
+    if size < _SMALLEST_GROUP:
+        raise ArgumentError(
+            f"start must be a multiple of {_SMALLEST_GROUP} to cut {format} along K; got {start}"
+        )
+    groups = torch.arange(start, stop, size, device=layer.codes.device) // format.group_size
+    format = as_format(format, group_size=size)
+    return replace(layer, format=format, scales=layer.scales[:, groups], zeros=layer.zeros[:, groups])
+
+
+def _blocks(start: int, stop: int) -> slice:
+    blocks = slice(start // FP8_BLOCK, ceil_div(stop, FP8_BLOCK))
+    if start % FP8_BLOCK and blocks.stop - blocks.start > 1:
+        raise ArgumentError(
+            f"start must be a multiple of {FP8_BLOCK}, the size of a scale block; got {start}"
+        )
+    return blocks
+
+
+def join_rows(layers: Sequence[PlainLayer]) -> PlainLayer:
+    first = layers[0]
+    for index, layer in enumerate(layers):
+        _check_joinable(f"weights[{index}]", layer, first, last=index == len(layers) - 1)
+    format = first.format
+    scales = [layer.scales for layer in layers]
+    zeros = [layer.zeros for layer in layers if layer.zeros is not None]
+    if zeros:
+        format = as_format(format, scale_bits=max(layer.format.scale_bits for layer in layers))
+    if format.options.get("weight_scale") == "tensor":
+        if all(torch.equal(scale, first.scales) for scale in scales):
+            scales = scales[:1]
+        else:
+            format = as_format(format, weight_scale="row")
+            scales = [layer.scales.expand(len(layer.codes)) for layer in layers]
+    codes = torch.cat([layer.codes.view(torch.uint8) for layer in layers]).view(first.codes.dtype)
+    return PlainLayer(format, codes, torch.cat(scales), torch.cat(zeros) if zeros else None, first.coding)
+
+
+def _check_joinable(name: str, layer: PlainLayer, first: PlainLayer, *, last: bool) -> None:
+    (n, k), device = layer.codes.shape, layer.codes.device
+    if _widened(layer.format) != _widened(first.format):
+        raise ArgumentError(f"{name} must be {first.format}, as weights[0] is; got {layer.format}")
+    if k != first.codes.shape[1]:
+        raise ArgumentError(f"{name} must have K = {first.codes.shape[1]}, as weights[0] has; got {k}")
+    if device != first.codes.device:
+        raise ArgumentError(f"{name} must be on {first.codes.device}, as weights[0] is; got {device}")
+    if layer.format.options.get("weight_scale") == "block" and n % FP8_BLOCK and not last:
+        raise ArgumentError(f"{name} must end on a scale block, with N a multiple of {FP8_BLOCK}; got {n}")
+    for part, tensor in vars(layer.coding).items() if layer.coding else ():
+        if not torch.equal(tensor, getattr(first.coding, part)):
+            raise ArgumentError(f"{name} must have the same {part} as weights[0]; got different values")
+
+
+def _widened(format: Format) -> Format:
+    return as_format(format, scale_bits=32) if scheme_of(format).scale_rule == "groups" else format

@@ -1,0 +1,208 @@
+"""A quantized matrix, packed for the kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from kgen import packing, reference, saved, slicing, storage
+from kgen.checks import refuse_capture
+from kgen.codes import checked_layer, with_fitting_scale_bits
+from kgen.errors import ArgumentError, ArgumentTypeError
+from kgen.formats import MAX_N, Format, as_format, checked_size
+from kgen.plain import PlainLayer
+
+
+class Weight:
+    """A quantized [N, K] matrix. `kgen.quantize`, `from_codes` and `from_state_dict` make one.
+
+    Kernels may read a weight before the kernel ahead of them has finished. So on a GPU, whatever writes
+    or adopts its storage synchronizes the device, and is refused during CUDA graph capture.
+    """
+
+    __slots__ = ("__weakref__", "_bound", "_device", "_format", "_input_key", "_k", "_n", "_tensors")
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise ArgumentTypeError(
+            "make a Weight with kgen.quantize, Weight.from_codes or Weight.from_state_dict"
+        )
+
+    @classmethod
+    def _adopting(cls, format: Format, k: int, tensors: dict[str, torch.Tensor]) -> Weight:
+        self = object.__new__(cls)
+        self._hold(format, k, tensors)
+        return self
+
+    def _hold(self, format: Format, k: int, tensors: dict[str, torch.Tensor]) -> None:
+        self._format, self._n, self._k = format, len(tensors["codes"]), k
+        self._tensors = tensors
+        self._device = tensors["codes"].device
+        self._bound: Any = None  # the runtime's cache of addresses
+        storage.synchronize(self._device)
+        self._input_key = storage.input_key(format, k, tensors)
+
+    @classmethod
+    def _from_plain(cls, layer: PlainLayer) -> Weight:
+        refuse_capture("packing a weight", layer.codes.device)
+        return cls._adopting(layer.format, layer.codes.shape[1], packing.pack(layer))
+
+    def _plain(self) -> PlainLayer:
+        return packing.unpack(self._format, self._k, self._tensors)
+
+    @classmethod
+    def from_codes(
+        cls,
+        format: str | Format,
+        codes: torch.Tensor,
+        scales: torch.Tensor,
+        zeros: torch.Tensor | None = None,
+        *,
+        codebook: torch.Tensor | None = None,
+        step: float | None = None,
+        activation_codebook: torch.Tensor | None = None,
+        activation_step: float | None = None,
+        permutation: torch.Tensor | None = None,
+        signs: torch.Tensor | None = None,
+        boundaries: torch.Tensor | None = None,
+        **options: Any,
+    ) -> Weight:
+        """Packs [N, K] codes with their scales, on the codes' device. No value is rounded.
+
+        wNa16 takes `scales` and `zeros` as [N, groups]. Given a scheme's name and no `scale_bits`, it picks
+        32 if the values need it. The keywords from `codebook` to `boundaries` are w4a4's: the activation's
+        codebook defaults to the weight's, the boundaries to its midpoints, and the rest to `quantize`'s.
+        """
+        fixed = isinstance(format, Format) or "scale_bits" in options
+        if isinstance(codes, torch.Tensor):
+            refuse_capture("Weight.from_codes", codes.device)
+        coding = {
+            "codebook": codebook,
+            "step": step,
+            "activation_codebook": activation_codebook,
+            "activation_step": activation_step,
+            "permutation": permutation,
+            "signs": signs,
+            "boundaries": boundaries,
+        }
+        layer = checked_layer(as_format(format, **options), codes, scales, zeros, coding)
+        return cls._from_plain(with_fitting_scale_bits(layer, fixed=fixed))
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((self._n, self._k))
+
+    @property
+    def format(self) -> Format:
+        return self._format
+
+    @property
+    def device(self) -> torch.device:
+        return self._device
+
+    def dequantize(self) -> torch.Tensor:
+        """The float32 [N, K] matrix that the codes stand for, with any rotation undone."""
+        return reference.dequantize(self._plain())
+
+    def to(self, device: torch.device | str | int) -> Weight:
+        """This weight if it is there already, and otherwise a copy."""
+        target = storage.checked_device(device)
+        return self if target == self._device else self._copied_to(target)
+
+    def _copied_to(self, device: torch.device) -> Weight:
+        for end in (self._device, device):
+            refuse_capture("copying a weight", end)
+        tensors = {name: tensor.to(device, copy=True) for name, tensor in self._tensors.items()}
+        return self._adopting(self._format, self._k, tensors)
+
+    def copy_(self, other: Weight) -> Weight:
+        """Takes another weight's values at this one's addresses, so that captured graphs stay valid."""
+        if not isinstance(other, Weight):
+            raise ArgumentTypeError(f"other must be a kgen.Weight; got {type(other).__name__}")
+        if (other._format, other.shape) != (self._format, self.shape):
+            raise ArgumentError(
+                f"other must be {self._format} of shape {list(self.shape)}; "
+                f"got {other._format} of shape {list(other.shape)}"
+            )
+        for end in (self._device, other._device):
+            refuse_capture("Weight.copy_", end)
+        storage.synchronize(self._device)
+        with torch.inference_mode():  # tensors made in inference mode can be written only in it
+            for name, tensor in self._tensors.items():
+                tensor.copy_(other._tensors[name])
+        storage.synchronize(self._device)
+        self._input_key = storage.input_key(self._format, self._k, self._tensors)
+        return self
+
+    def shard(self, dim: int, start: int, stop: int) -> Weight:
+        """A copy of rows (`dim` 0) or columns (`dim` 1) `start:stop`, with exactly their values.
+
+        A cut inside a wNa16 group gives a smaller `group_size`. A cut that cannot be exact is refused.
+        """
+        dim = checked_size("dim", dim, -2, 1) % 2
+        start = checked_size("start", start, 0, self.shape[dim] - 1)
+        stop = checked_size("stop", stop, start + 1, self.shape[dim])
+        refuse_capture("Weight.shard", self._device)
+        cut = slicing.cut_columns if dim else slicing.cut_rows
+        return self._from_plain(cut(self._plain(), start, stop))
+
+    @classmethod
+    def cat(cls, weights: Iterable[Weight]) -> Weight:
+        """Joins weights along N, so that layers with one input cost one launch."""
+        if not isinstance(weights, Iterable):
+            raise ArgumentTypeError(f"weights must be a list of kgen.Weight; got {type(weights).__name__}")
+        weights = list(weights)
+        if not weights:
+            raise ArgumentError("weights must hold at least one kgen.Weight; got none")
+        for index, weight in enumerate(weights):
+            if not isinstance(weight, Weight):
+                raise ArgumentTypeError(
+                    f"weights[{index}] must be a kgen.Weight; got {type(weight).__name__}"
+                )
+            refuse_capture("Weight.cat", weight._device)
+        checked_size("the total N of weights", sum(weight._n for weight in weights), 1, MAX_N)
+        return cls._from_plain(slicing.join_rows([weight._plain() for weight in weights]))
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        """A copy in the saved form, which later releases load too. It holds only tensors."""
+        refuse_capture("Weight.state_dict", self._device)
+        return saved.save(self._plain())
+
+    @classmethod
+    def from_state_dict(cls, state: Mapping[str, torch.Tensor]) -> Weight:
+        """The weight that `state_dict` saved, on the device of `state["codes"]`."""
+        if isinstance(state, Mapping) and isinstance(state.get("codes"), torch.Tensor):
+            refuse_capture("Weight.from_state_dict", state["codes"].device)
+        return cls._from_plain(saved.load(state))
+
+    @property
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """The live storage, with no copy. Its names and contents are opaque, and not for saving.
+
+        After writing through it, call `with_tensors`, which synchronizes, and use the weight that returns.
+        """
+        return {name: tensor.detach() for name, tensor in self._tensors.items()}
+
+    def with_tensors(self, tensors: Mapping[str, torch.Tensor]) -> Weight:
+        """A weight of this format and shape that lives in the caller's tensors, which mirror `tensors`."""
+        adopted = storage.checked_storage(tensors, like=self._tensors)
+        refuse_capture("Weight.with_tensors", adopted["codes"].device)
+        return self._adopting(self._format, self._k, adopted)
+
+    def __copy__(self) -> Weight:
+        return self  # an alias could not follow `copy_`
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Weight:
+        return self._copied_to(self._device)
+
+    # Pickles hold the saved form, so they outlive the packed layout.
+    def __getstate__(self) -> dict[str, torch.Tensor]:
+        return self.state_dict()
+
+    def __setstate__(self, state: Mapping[str, torch.Tensor]) -> None:
+        loaded = self.from_state_dict(state)
+        self._hold(loaded._format, loaded._k, loaded._tensors)
+
+    def __repr__(self) -> str:
+        return f"Weight({self._format}, shape={list(self.shape)}, device={str(self._device)!r})"

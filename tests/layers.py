@@ -1,0 +1,73 @@
+"""Formats and random unpacked layers for the tests of the PyTorch side."""
+
+from types import SimpleNamespace
+
+import torch
+from hypothesis import strategies as st
+from safetensors import safe_open
+
+from kgen.codes import checked_coding
+from kgen.formats import SCHEMES, Format, scheme_of
+from kgen.plain import PlainLayer, code_dtype, scales_shape
+
+DEFAULTS = [Format(scheme) for scheme in SCHEMES]
+FORMATS = [
+    *DEFAULTS,
+    Format("w4a4", block_size=1),
+    Format("w2a16", group_size=32, symmetric=True),
+    Format("w3a16", group_size=64, scale_bits=32),
+    Format("w4a16", group_size=None),
+    Format("w8a16", group_size=32, scale_bits=32),
+    Format("fp8", weight_scale="row", activation_scale="token"),
+    Format("fp8", weight_scale="tensor", ue8m0=True),
+]
+formats = st.sampled_from(FORMATS)
+
+
+def random_layer(format, n, k, seed=0):
+    """Every code and zero point occurs, and no two scales are alike."""
+    generator = torch.Generator().manual_seed(seed)
+    dtype, count = code_dtype(format), 1 << format.bits
+    codes = torch.randint(count, (n, k), generator=generator)
+    if dtype == torch.int8:
+        codes -= count // 2
+    if dtype.is_floating_point:
+        codes = codes.masked_fill(codes & 0x7F == 0x7F, 0).to(torch.uint8).view(dtype)
+    shape = scales_shape(format, n, k)
+    scales = (torch.rand(shape, generator=generator) + 0.5) / count
+    zeros = coding = None
+    if scheme_of(format).scale_rule == "groups":
+        most = count if format.scale_bits == 32 else min(count, 255)
+        zeros = torch.randint(most + 1, shape, generator=generator, dtype=torch.int16)
+        zeros = zeros.fill_(count // 2) if format.symmetric else zeros
+        scales = scales if format.scale_bits == 32 else scales.half().float()
+    if format.scheme == "w4a4":
+        coding = checked_coding(format, k, codes.device)
+    return PlainLayer(format, codes.to(dtype), scales, zeros, coding)
+
+
+def same_layer(a, b):
+    def parts(layer):
+        coding = list(vars(layer.coding).values()) if layer.coding else []
+        return [
+            layer.codes.view(torch.uint8),
+            layer.scales,
+            *([] if layer.zeros is None else [layer.zeros]),
+            *coding,
+        ]
+
+    pairs = zip(parts(a), parts(b), strict=True)
+    same_tensors = all(x.dtype == y.dtype and torch.equal(x.cpu(), y.cpu()) for x, y in pairs)
+    return a.format == b.format and a.codes.dtype == b.codes.dtype and same_tensors
+
+
+def relative_error(actual, expected):
+    actual, expected = actual.cpu().double(), expected.cpu().double()
+    return ((actual - expected).norm() / expected.norm()).item()
+
+
+def vector(fixtures, case, device="cpu"):
+    """One recorded case of an original kernel, with its tensors as attributes."""
+    with safe_open(fixtures / "vectors/kernels.safetensors", "pt") as file:
+        keys = [key for key in list(file.keys()) if key.startswith(f"{case}.")]
+        return SimpleNamespace(**{key.split(".")[1]: file.get_tensor(key).to(device) for key in keys})
