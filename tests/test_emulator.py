@@ -91,7 +91,8 @@ def test_paired_fma_and_widening(name):
     a, b = torch.randn(2, 128, 2, generator=torch.Generator().manual_seed(0)).to(TYPES[name])
     body = f"""
       u32 d = fma2<{name}>(in[i], other[i], in[i]);
-      out[2 * i] = as_bits(to_float({name}{{u16(d)}})), out[2 * i + 1] = as_bits(to_float({name}{{u16(d >> 16)}}));"""
+      out[2 * i] = as_bits(to_float({name}{{u16(d)}}));
+      out[2 * i + 1] = as_bits(to_float({name}{{u16(d >> 16)}}));"""
     expected = (a.double() * b.double() + a.double()).to(TYPES[name]).float()
     assert torch.equal(run(tiny_program(body), torch.zeros(128, 2), a, b), expected)
 

@@ -50,7 +50,8 @@ FAULTS = [
     ("cluster_wait();", "without cluster_arrive"),
     (
         "if (i == 0) arrive_expecting(s.full, 48); if (warp) sync_threads(2, 128); else wait(s.full, 0);",
-        r"(?s)deadlock.*warp 0: 32 lanes wait at the mbarrier .* 48 bytes.*warp 3: 32 lanes wait at sync_threads",
+        r"(?s)deadlock.*warp 0: 32 lanes wait at the mbarrier .* 48 bytes"
+        r".*warp 3: 32 lanes wait at sync_threads",
     ),
 ]
 CASES = "\n".join(f"if (mode == {mode}) {{ {code} }}" for mode, (code, _) in enumerate(FAULTS, 1))

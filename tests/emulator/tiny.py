@@ -43,7 +43,7 @@ def run(
     blocks: tuple[int, int] | None = None,
     seed: int = 0,
 ) -> torch.Tensor:
-    """`boxes` is a matrix of bytes with a box's rows and bytes. `mode` lets one kernel hold several faults."""
+    """`boxes` is a matrix of bytes with a box's rows and bytes. `mode` picks among a kernel's cases."""
     gpu, tensor_map = EmulatedGpu(HOPPER, 1, seed), b""
     if boxes:
         matrix, *box = boxes

@@ -32,6 +32,7 @@ EMU_PURE u8* shared_memory();
 u32 shared_address(const void* p);
 void wait_for_inputs();
 void prefetch_l2(const void* p, int bytes);
+void prefetch_line(const void* p);
 
 // barriers.cpp
 void sync_warp();

@@ -16,4 +16,5 @@
 #define fmaf __builtin_fmaf
 #define fmaxf __builtin_fmaxf
 #define fminf __builtin_fminf
+#define memcpy __builtin_memcpy
 #define sqrtf __builtin_sqrtf

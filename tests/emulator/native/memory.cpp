@@ -71,6 +71,7 @@ void prefetch_l2(const void* p, int bytes) {
   if (bytes < 0 || bytes % CHUNK) fault("misaligned prefetch_l2: %d bytes is not a multiple of 16", bytes);
   if (bytes) check_global(p, bytes, READ, CHUNK);
 }
+void prefetch_line(const void* p) { NOTE_CALLER(), check_global(p, 1, READ); }
 
 // Kernels are compiled with g++'s sanitizers but without their libraries: these take the calls.
 #define ACCESS_HOOK(name, bytes, access, ...)            \

@@ -10,7 +10,7 @@ template <class T> constexpr emu::Type type_of() {
 }
 template <class T, class Sum> constexpr bool SUMS = SAME<T, i8> ? SAME<Sum, int> : SAME<Sum, float>;
 
-using emu::shared_memory, emu::shared_address, emu::wait_for_inputs, emu::prefetch_l2;
+using emu::shared_memory, emu::shared_address, emu::wait_for_inputs, emu::prefetch_l2, emu::prefetch_line;
 using emu::sync_warp, emu::sync_block, emu::sync_threads;
 using emu::cluster_rank, emu::cluster_arrive, emu::cluster_wait;
 using emu::copy_async, emu::commit_copies, emu::commit_stores, emu::wait_for_store_reads;
