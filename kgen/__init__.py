@@ -13,11 +13,11 @@ if TYPE_CHECKING:
     from kgen.errors import CacheMissError as CacheMissError
     from kgen.errors import KgenError as KgenError
     from kgen.formats import Format as Format
-    from kgen.ops import get_kernel as get_kernel
     from kgen.ops import linear as linear
     from kgen.ops import quantize_activation as quantize_activation
     from kgen.quantizers import quantize as quantize
     from kgen.runtime.kernel import Kernel as Kernel
+    from kgen.runtime.kernel import get_kernel as get_kernel
     from kgen.weight import Weight as Weight
 
 __version__ = "0.1.0"
@@ -29,7 +29,7 @@ _HOMES = {
     "Kernel": "runtime.kernel",
     "KgenError": "errors",
     "Weight": "weight",
-    "get_kernel": "ops",
+    "get_kernel": "runtime.kernel",
     "linear": "ops",
     "quantize": "quantizers",
     "quantize_activation": "ops",

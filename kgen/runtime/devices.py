@@ -6,8 +6,9 @@ from functools import partial
 
 import torch
 
-from kgen.errors import ArgumentError
+from kgen.errors import ArgumentError, DeviceError
 from kgen.runtime.driver import Gpu
+from kgen.storage import checked_device
 
 
 class _Gpus(dict[torch.device, Gpu | None]):
@@ -25,3 +26,13 @@ class _Gpus(dict[torch.device, Gpu | None]):
 
 
 GPUS = _Gpus()
+
+
+def required_gpu(device: torch.device | str | int | None) -> Gpu:
+    """The card behind `device`, by default the current one."""
+    default = "cuda" if torch.cuda.is_available() else "cpu"
+    if gpu := GPUS[checked_device(default if device is None else device)]:
+        return gpu
+    if device is None:
+        raise DeviceError('PyTorch sees no GPU: to compile without one, name a target such as arch="sm_90a"')
+    raise ArgumentError(f"device must be a CUDA device; got {device}")

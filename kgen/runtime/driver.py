@@ -67,7 +67,7 @@ class Gpu:
             which = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
             return int(_checked(cuda.cuDeviceGetAttribute(which, device), f"reading {name}"))
 
-        self.index = index
+        self.index, self.driver_version = index, version()
         self.arch = arch_for(attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR"))
         self.sm_count = attribute("MULTIPROCESSOR_COUNT")
         self._context = _checked(cuda.cuDevicePrimaryCtxRetain(device), f"opening GPU {index}")
@@ -88,7 +88,7 @@ class Gpu:
             cuda.cuCtxPopCurrent()
 
     def _function(self, program: Program) -> Any:
-        cubin = cache.cubin(program, driver_version=version())
+        cubin = cache.cubin(program, self.driver_version)
         doing = f"loading {program.name}"
         with self._current():
             # Loading touches no stream, so it is allowed even while a graph is being captured.

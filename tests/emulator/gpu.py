@@ -81,6 +81,7 @@ _kernel = cache(_Kernel)
 
 class EmulatedGpu:
     index = 0
+    driver_version = None
 
     def __init__(self, arch: str, sm_count: int, seed: int) -> None:
         self.arch, self.sm_count = checked_arch(arch), sm_count

@@ -23,6 +23,7 @@ DEVICE void launch_dependents() {}
 DEVICE void wait_for_inputs() {}
 DEVICE void prefetch_l2(const void*, int) {}
 {% endif %}
+DEVICE void prefetch_line(const void* p) { asm volatile("prefetch.global.L2 [%0];" :: "l"(p)); }
 
 // Each of the selector's four low nibbles picks a byte of b:a; its top bit spreads that byte's sign.
 DEVICE u32 prmt(u32 a, u32 b, u32 selector) {

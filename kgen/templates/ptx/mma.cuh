@@ -1,8 +1,8 @@
 // For bytes that are read once. Not ld.global.nc, which ptxas may move above wait_for_inputs.
 DEVICE Chunk load_once(const void* p) {
   Chunk c;
-  asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(c.words[0]), "=r"(c.words[1]), "=r"(c.words[2]), "=r"(c.words[3]) : "l"(p));
+  asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {{ operands(0, 4) }}, [%4];"
+               : {{ constraints("=r", "c.words", 4) }} : "l"(p));
   return c;
 }
 
@@ -17,11 +17,11 @@ template <int PENDING> DEVICE void wait_for_copies() {
 }
 
 // d += a * b, for 16 rows of a, 8 columns of b and 32 bytes of K.
-{% set sum = layer.sum_constraint %}
+{% set types = "s32.s8.s8.s32" if layer.sum == "int" else ["f32", layer.operand, layer.operand, "f32"] | join(".") %}
 template <class T, class Sum> DEVICE void mma(Sum (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   static_assert(SAME<T, {{ layer.operand }}>);
-  asm("mma.sync.aligned.m16n8k{{ layer.step_k }}.row.col.{{ layer.ptx_types }}.{{ layer.ptx_sum }} "
+  asm("mma.sync.aligned.m16n8k{{ layer.step_k }}.row.col.{{ types }} "
       "{{ operands(0, 4) }}, {{ operands(4, 4) }}, {{ operands(8, 2) }}, {{ operands(0, 4) }};"
-      : {{ constraints("+" ~ sum, "d", 4) }}
+      : {{ constraints("+r" if layer.sum == "int" else "+f", "d", 4) }}
       : {{ constraints("r", "a", 4) }}, "r"(b0), "r"(b1));
 }

@@ -1,0 +1,70 @@
+"""The operations on tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+
+import torch
+
+from kgen.activation import Activation
+from kgen.checks import checked_tensor
+from kgen.errors import ArgumentError, ArgumentTypeError
+from kgen.layer import Layer
+from kgen.runtime import gemm
+from kgen.runtime.binding import Binding, bound
+from kgen.spec import Spec
+from kgen.weight import Weight
+
+
+def linear(
+    x: torch.Tensor | Activation,
+    w: Weight,
+    bias: torch.Tensor | None = None,
+    *,
+    out: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> torch.Tensor:
+    """x Wᵀ + bias, for x of [..., K]. The result has x's float type unless `out` or `out_dtype` differs.
+
+    On a GPU a kernel runs, or the error says why none can. On the CPU the PyTorch reference runs.
+    """
+    return bound(w).linear(x, w, bias, out, out_dtype)
+
+
+def quantize_activation(x: torch.Tensor, w: Weight) -> Activation:
+    """x as w's scheme quantizes it, to be used by every layer that takes the same input."""
+    return bound(w).quantize_activation(x, w)
+
+
+class PinnedCall:
+    """A Kernel's call: `linear`, held to one layer and to the specializations chosen for one M."""
+
+    def __init__(self, layer: Layer, choose: Callable[[bool], Spec]) -> None:
+        self._layer = layer
+        self._dtype, self._out_dtype = gemm.TORCH_TYPES[layer.dtype], gemm.TORCH_TYPES[layer.out_dtype]
+        self._gemm = cache(lambda gpu, floats: gemm.loaded(gpu, choose(floats)))
+
+    def __call__(
+        self, x: torch.Tensor | Activation, w: Weight, bias: torch.Tensor | None, out: torch.Tensor | None
+    ) -> torch.Tensor:
+        binding = bound(w)
+        if binding.checked_for is not self._layer:
+            self._check_weight(w, binding)
+        if not isinstance(x, Activation):
+            if getattr(x, "dtype", None) is not self._dtype:
+                checked_tensor("x", x, [self._dtype])
+        elif x._dtype is not self._dtype:
+            raise ArgumentTypeError(f"x must come from {self._dtype}; got an Activation of {x._dtype}")
+        return binding.linear(x, w, bias, out, self._out_dtype, self._gemm)
+
+    def _check_weight(self, w: Weight, binding: Binding) -> None:
+        layer = self._layer
+        if w.format != layer.format:
+            raise ArgumentError(f"w must have this kernel's format, {layer.format}; got {w.format}")
+        if tuple(w.shape) != (layer.n, layer.k):
+            raise ArgumentError(f"w must have shape [{layer.n}, {layer.k}]; got {list(w.shape)}")
+        if binding.gpu is None or binding.gpu.arch != layer.arch:
+            found = f"{w.device} ({binding.gpu.arch})" if binding.gpu else w.device
+            raise ArgumentError(f"w must be on a CUDA device of {layer.arch}; got {found}")
+        binding.checked_for = layer

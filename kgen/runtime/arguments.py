@@ -1,0 +1,101 @@
+"""Tensors as kernels take them. The structs here mirror templates/strided.cuh and gemm.cuh."""
+
+from __future__ import annotations
+
+import struct
+from typing import NamedTuple
+
+import torch
+
+from kgen.errors import ArgumentError
+from kgen.formats import round_up
+
+_STRIDED = struct.Struct("Qiii4x")
+_WEIGHTS = struct.Struct("Q24sQQQfi")
+_STRIDED_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int32: 3}
+_MAX_STRIDE = (1 << 31) - 1
+
+NOTHING = _STRIDED.pack(0, 0, 0, 0)
+
+
+def strided(tensor: torch.Tensor) -> bytes:
+    """Describes a vector, or a matrix of scales with a column for each group. One value is broadcast."""
+    size, (stride, group_stride) = tensor.element_size(), (*tensor.stride(), 0, 0)[:2]
+    if tensor.numel() == 1:
+        stride = group_stride = 0
+    elif max(stride, group_stride) * size > _MAX_STRIDE:
+        raise ArgumentError(f"scales and biases must have strides below 2 GiB; got {list(tensor.stride())}")
+    return _STRIDED.pack(tensor.data_ptr(), stride * size, group_stride * size, _STRIDED_TYPES[tensor.dtype])
+
+
+class Weights(NamedTuple):
+    """A layer's weights for one launch. Whoever makes this keeps the tensors alive until then."""
+
+    packed: bytes
+    address: int
+    token_codebook: int
+    tensors: tuple[torch.Tensor, ...]
+
+
+def weights(
+    codes: torch.Tensor,
+    scales: torch.Tensor,
+    codebooks: tuple[torch.Tensor, torch.Tensor] | None = None,
+    steps: torch.Tensor | float = 1.0,
+    *,
+    settled: bool = False,
+) -> Weights:
+    """`codes` is contiguous, and aligned as the layer's storage says; codebooks are 16-byte aligned.
+
+    `steps` holds the weight's and the token's step, or is their product. `settled` promises that no
+    kernel that may still be running writes any of these tensors, so that they can be read early.
+    """
+    address = codes.data_ptr()
+    own, token = (codebooks[0].data_ptr(), codebooks[1].data_ptr()) if codebooks else (0, 0)
+    steps_address, step = (steps.data_ptr(), 0.0) if isinstance(steps, torch.Tensor) else (0, steps)
+    packed = _WEIGHTS.pack(address, strided(scales), own, token, steps_address, step, settled)
+    return Weights(packed, address, token, (codes, scales, *(codebooks or ())))
+
+
+def aligned_rows(x: torch.Tensor, m: int, width: int) -> tuple[torch.Tensor, int, int]:
+    """`x` as `m` dense rows that each start on a multiple of 16 bytes, with their address and pitch."""
+    size = x.element_size()
+    if x.is_contiguous():
+        address, pitch = x.data_ptr(), width * size
+        if not (address | pitch) & 15:
+            return x, address, pitch
+    x = x.detach().reshape(m, width)
+    padded = round_up(width * size, 16)
+    address, pitch = x.data_ptr(), x.stride(0) * size if m > 1 else padded
+    if (address | pitch) & 15 or pitch < padded or (width > 1 and x.stride(1) != 1):
+        x = x.new_empty((m, padded // size))[:, :width].copy_(x)
+        address, pitch = x.data_ptr(), padded
+    return x, address, pitch
+
+
+def output_pitch(out: torch.Tensor, m: int, n: int, alignment: int) -> int | None:
+    """The distance between `out`'s rows in elements, or None if a kernel cannot write it in place."""
+    pitch = n
+    if not out.is_contiguous():
+        try:
+            matrix = out.view(m, n)
+        except RuntimeError:
+            return None
+        pitch = matrix.stride(0) if m > 1 else n
+        if (n > 1 and matrix.stride(1) != 1) or pitch < n:
+            return None
+    return None if (out.data_ptr() | pitch * out.element_size()) % alignment else pitch
+
+
+def overlaps(out: torch.Tensor, *others: torch.Tensor | None) -> bool:
+    start, end = _span(out)
+    spans = (_span(other) for other in others if other is not None)
+    return any(first < end and start < last for first, last in spans)
+
+
+def _span(tensor: torch.Tensor) -> tuple[int, int]:
+    start = tensor.data_ptr()
+    if tensor.is_contiguous():
+        return start, start + tensor.nbytes
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return start, start + (last + 1) * tensor.element_size()

@@ -1,0 +1,157 @@
+"""A Weight on its card: checks a call's arguments, quantizes the tokens and runs the GEMM."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+
+from kgen import reference
+from kgen.activation import Activation
+from kgen.checks import FLOATS, checked_float_type, checked_tensor
+from kgen.errors import ArgumentError, ArgumentTypeError
+from kgen.formats import MAX_M, Format, scheme_of
+from kgen.layer import Layer, float_name
+from kgen.preparations import QuantizeSpec, RotateSpec
+from kgen.runtime import arguments, gemm, prepare
+from kgen.runtime.devices import GPUS
+from kgen.runtime.driver import Gpu
+from kgen.weight import Weight
+
+Quantize = Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
+
+
+def bound(w: Weight) -> Binding:
+    if not isinstance(w, Weight):
+        raise ArgumentTypeError(f"w must be a kgen.Weight; got {type(w).__name__}")
+    binding: Binding | None = w._bound
+    gpu = GPUS[w._device]
+    if binding is None or binding.gpu is not gpu:
+        binding = w._bound = Binding(w, gpu)
+    return binding
+
+
+class Binding:
+    """Holds what is the same from call to call. It must not refer to its Weight, which refers to it."""
+
+    def __init__(self, w: Weight, gpu: Gpu | None) -> None:
+        self.gpu = gpu
+        self.checked_for: Layer | None = None  # the layer of the last Kernel that accepted this weight
+        self._format, self._n, self._k, self._device, self._tensors = (
+            w._format,
+            w._n,
+            w._k,
+            w._device,
+            w._tensors,
+        )
+        kind = scheme_of(w._format).activation
+        self._quantizes = kind != "float"
+        self._dtypes = FLOATS if self._quantizes else FLOATS[:2]
+        self._packed_k = (w._k + 1) // 2 if kind == "codebook" else w._k
+        self._plans: dict[tuple[torch.dtype, torch.dtype], gemm.Plan] = {}
+        self._quantizers: dict[torch.dtype, Quantize] = {}
+        if gpu:
+            tensors = w._tensors
+            scales = tensors["scales" if self._quantizes else "groups"]
+            codebooks = (tensors["codebooks"][0], tensors["codebooks"][1]) if kind == "codebook" else None
+            steps = tensors.get("steps", 1.0)
+            self._weights = arguments.weights(tensors["codes"], scales, codebooks, steps, settled=True)
+
+    def linear(
+        self,
+        x: torch.Tensor | Activation,
+        w: Weight,
+        bias: torch.Tensor | None,
+        out: torch.Tensor | None,
+        out_dtype: torch.dtype | None,
+        pinned: Callable[[Gpu, bool], gemm.Gemm] | None = None,
+    ) -> torch.Tensor:
+        """Runs whichever GEMM suits x, or the one that `pinned` gives for x's kind."""
+        scales = None
+        if isinstance(x, Activation):
+            self._check_activation(x, w)
+            values, scales, dtype = x._values, x._scales, x._dtype
+        else:
+            values, dtype = self._checked_floats(x), x.dtype
+        if bias is not None:
+            checked_tensor("bias", bias, FLOATS, (self._n,), self._device)
+        if out is not None:
+            _check_out(out, FLOATS if out_dtype is None else [out_dtype], values, self._n)
+            out_dtype = out.dtype
+        elif out_dtype is None:
+            out_dtype = dtype
+        if self.gpu is None:
+            y = reference.linear(x, w._plain(), bias, checked_float_type("out_dtype", out_dtype))
+            return y if out is None else out.copy_(y)
+
+        plan = self._plans.get((dtype, out_dtype)) or self._plan(self.gpu, dtype, out_dtype)
+        m = values.numel() // values.shape[-1]
+        if m == 0:
+            return plan.empty(values, out)
+        floats = scales is None and self._quantizes
+        run = pinned(self.gpu, floats) if pinned else plan.gemm(m, floats)
+        if floats and not run.takes_floats:
+            values, scales = (self._quantizers.get(dtype) or self._quantizer(self.gpu, dtype))(values)
+        return run(self._weights, values, scales, bias, out)
+
+    def quantize_activation(self, x: torch.Tensor, w: Weight) -> Activation:
+        if not self._quantizes:
+            raise ArgumentError(f"w must quantize its activations; got {self._format}, which takes floats")
+        dtype = self._checked_floats(x).dtype
+        if self.gpu is None:
+            made = reference.quantize_activation(x, w._plain())
+            values, scales = made.values, made.scales
+        else:
+            values, scales = (self._quantizers.get(dtype) or self._quantizer(self.gpu, dtype))(x)
+        return Activation._made(values, scales, self._format, dtype, w._input_key)
+
+    def _plan(self, gpu: Gpu, dtype: torch.dtype, out_dtype: torch.dtype) -> gemm.Plan:
+        names = float_name("x", dtype), float_name("out_dtype", checked_float_type("out_dtype", out_dtype))
+        layer = Layer(self._format, self._n, self._k, gpu.arch, *names)
+        return self._plans.setdefault((dtype, out_dtype), gemm.plan(gpu, layer))
+
+    def _quantizer(self, gpu: Gpu, dtype: torch.dtype) -> Quantize:
+        layer = Layer(self._format, self._n, self._k, gpu.arch, float_name("x", dtype))
+        if layer.preparation == "quantize":
+            return self._quantizers.setdefault(dtype, prepare.quantizer(gpu, QuantizeSpec.of(layer)))
+        spec = RotateSpec.of(layer)
+        rotate, gain = prepare.rotator(gpu, spec), spec.hadamard**-0.5
+        permutation, signs, boundaries = (
+            self._tensors[name].data_ptr() for name in ("permutation", "signs", "boundaries")
+        )
+        return self._quantizers.setdefault(
+            dtype, lambda x: rotate(x, permutation, signs, boundaries, reference.NORM_EPS, gain)
+        )
+
+    def _checked_floats(self, x: object) -> torch.Tensor:
+        values = checked_tensor("x", x, self._dtypes, device=self._device)
+        if values.dim() == 0 or values.shape[-1] != self._k:
+            raise ArgumentError(f"x must have shape [..., {self._k}]; got {list(values.shape)}")
+        if values.numel() > MAX_M * self._k:
+            raise ArgumentError(f"x must have at most {MAX_M} tokens; got {values.numel() // self._k}")
+        return values
+
+    def _check_activation(self, x: Activation, w: Weight) -> None:
+        values = x._values
+        if values.device != self._device:
+            raise ArgumentError(f"x must be on {self._device}, with w; got {values.device}")
+        if x._input_key is not None and x._input_key == w._input_key:
+            return
+        if _activation_kind(x._format) != _activation_kind(self._format):
+            raise ArgumentError(f"x must be quantized for {self._format}; got an Activation for {x._format}")
+        if values.shape[-1] != self._packed_k:
+            raise ArgumentError(f"x.values must have shape [..., {self._packed_k}]; got {list(values.shape)}")
+        if x._input_key is not None and self._format.scheme == "w4a4":
+            raise ArgumentError("x must be quantized with w's rotation and codebook; got another weight's")
+
+
+def _activation_kind(format: Format) -> tuple[object, ...]:
+    return scheme_of(format).activation, format.options.get("activation_scale")
+
+
+def _check_out(
+    out: object, dtypes: list[torch.dtype] | tuple[torch.dtype, ...], x: torch.Tensor, n: int
+) -> None:
+    checked = checked_tensor("out", out, dtypes, (*x.shape[:-1], n), x.device)
+    if not checked.is_contiguous() and torch._debug_has_internal_overlap(checked) == 1:
+        raise ArgumentError(f"out must not repeat its elements; got strides {list(checked.stride())}")

@@ -1,0 +1,144 @@
+"""Launches GEMMs. Callers have checked every argument."""
+
+from __future__ import annotations
+
+import struct
+from functools import cache, lru_cache
+
+import torch
+
+from kgen.errors import ArgumentError
+from kgen.formats import MAX_M
+from kgen.layer import FLOAT_BYTES, Layer
+from kgen.preparations import ExpandSpec
+from kgen.render import render
+from kgen.runtime import select
+from kgen.runtime.arguments import NOTHING, Weights, aligned_rows, output_pitch, overlaps, strided
+from kgen.runtime.driver import Gpu
+from kgen.spec import MmaSpec, Spec
+
+TORCH_TYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
+
+_PARAMS = struct.Struct("64sQq24s24sQqi44x")  # templates/gemm.cuh, after the tensor maps
+_EXPAND = struct.Struct("QqQQq")
+_NO_MAP = bytes(128)
+_MAX_BLOCKS = (1 << 31) - 1
+
+
+class Gemm:
+    """One specialization, loaded on one card. What a launch needs of the spec is read off once."""
+
+    def __init__(self, gpu: Gpu, spec: Spec) -> None:
+        layer = spec.layer
+        self.spec = spec
+        self.takes_floats = select.takes_floats(spec)
+        self._launch, self._tensor_map = gpu.load(render(spec)), gpu.tensor_map
+        self._n, self._out_dtype, self._grouped = layer.n, TORCH_TYPES[layer.out_dtype], layer.tokens_grouped
+        self._out_alignment = 16 if spec.staging else FLOAT_BYTES[layer.out_dtype]
+        self._tokens, self._operand_bytes = spec.tokens, layer.operand_row_bytes
+        self._blocks_across = -(-layer.n // spec.cluster_channels) * spec.cluster
+        self._resident_blocks = None
+        self._boxes = None
+        if not isinstance(spec, MmaSpec):
+            if spec.split == 1:
+                self._resident_blocks = max(1, gpu.sm_count * spec.resident // spec.pair) * spec.pair
+            weight_map = (
+                layer.n,
+                layer.weight_row_bytes,
+                layer.weight_row_bytes,
+                spec.channels,
+                spec.box_bytes,
+            )
+            self._boxes = weight_map, spec.tokens // spec.pair, spec.piece_columns if spec.staging else 0
+        self._expand = None
+        if layer.preparation == "expand" and not spec.fused:
+            expand = ExpandSpec(layer.arch, layer.k)
+            self._expand = gpu.load(render(expand)), expand.rows
+
+    def __call__(
+        self,
+        w: Weights,
+        x: torch.Tensor,
+        scales: torch.Tensor | None,
+        bias: torch.Tensor | None,
+        out: torch.Tensor | None,
+    ) -> torch.Tensor:
+        """`x` has at least one token. `scales` has its leading dimensions, and then any groups."""
+        *tokens, width = x.shape
+        m, n = x.numel() // width, self._n
+        result, out_pitch = out, None
+        if out is not None and not overlaps(out, x, scales, bias, *w.tensors):
+            out_pitch = output_pitch(out, m, n, self._out_alignment)
+        if result is None or out_pitch is None:
+            result, out_pitch = x.new_empty((*tokens, n), dtype=self._out_dtype), n
+        blocks = -(-m // self._tokens) * self._blocks_across
+        if blocks > _MAX_BLOCKS:
+            raise ArgumentError(f"m must fit {_MAX_BLOCKS} tiles of {self.spec.name}; got {m}")
+
+        x, address, pitch = aligned_rows(x, m, width)
+        if scales is not None and len(tokens) != 1:
+            scales = scales.reshape((m, -1) if self._grouped else m)
+        if self._expand:
+            launch, rows = self._expand
+            operands = x.new_empty((m, self._operand_bytes))
+            expanded = operands.data_ptr()
+            launch(-(-m // rows), 1, _EXPAND.pack(address, pitch, w.token_codebook, expanded, m))
+            address, pitch = expanded, self._operand_bytes
+
+        out_address = result.data_ptr()
+        packed = _PARAMS.pack(
+            w.packed,
+            address,
+            pitch,
+            NOTHING if scales is None else strided(scales),
+            NOTHING if bias is None else strided(bias),
+            out_address,
+            out_pitch,
+            m,
+        )
+        if self._boxes:
+            (weight_map, token_box, out_box), describe = self._boxes, self._tensor_map
+            packed = (
+                describe(w.address, *weight_map)
+                + describe(address, m, self._operand_bytes, pitch, token_box, 128)
+                + (describe(out_address, m, 2 * n, 2 * out_pitch, out_box, 128) if out_box else _NO_MAP)
+                + packed
+            )
+        self._launch(min(blocks, self._resident_blocks or blocks), 1, packed)
+        return result if out is None or result is out else out.copy_(result)
+
+
+loaded = cache(Gemm)
+
+
+class Plan:
+    """A layer on one card: finds the GEMM for each M."""
+
+    def __init__(self, gpu: Gpu, layer: Layer) -> None:
+        self.gpu, self.layer = gpu, layer
+        self.gemm = lru_cache(maxsize=256)(self._gemm)
+
+    def _gemm(self, m: int, floats: bool) -> Gemm:
+        if m > MAX_M:
+            raise ArgumentError(f"x must have at most {MAX_M} tokens; got {m}")
+        return loaded(self.gpu, select.menu(self.layer, floats).choose(m, self.gpu.sm_count))
+
+    def multiply(
+        self,
+        w: Weights,
+        x: torch.Tensor,
+        scales: torch.Tensor | None,
+        bias: torch.Tensor | None = None,
+        out: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """The product for any number of tokens that need no quantizing. The drop-ins enter here."""
+        if m := x.numel() // x.shape[-1]:
+            return self.gemm(m, False)(w, x, scales, bias, out)
+        return self.empty(x, out)
+
+    def empty(self, x: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
+        shape = (*x.shape[:-1], self.layer.n)
+        return x.new_empty(shape, dtype=TORCH_TYPES[self.layer.out_dtype]) if out is None else out
+
+
+plan = cache(Plan)

@@ -1,0 +1,94 @@
+"""Which kernels a layer has, and which of them runs a given M. Needs neither torch nor a GPU."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from dataclasses import replace
+from functools import lru_cache
+from math import log
+
+from kgen import space
+from kgen.formats import MAX_M
+from kgen.layer import Layer
+from kgen.preparations import ExpandSpec, quantizer_of
+from kgen.render import Renderable
+from kgen.runtime import tables
+from kgen.runtime.cost import estimate
+from kgen.spec import MmaSpec, Spec, parse_tiling
+
+
+def takes_floats(spec: Spec) -> bool:
+    """Whether the GEMM quantizes its own tokens."""
+    return spec.fused and spec.layer.preparation == "quantize"
+
+
+def for_quantized_input(spec: Spec) -> Spec:
+    return replace(spec, fused=False) if isinstance(spec, MmaSpec) and takes_floats(spec) else spec
+
+
+def ranked(layer: Layer, m: int, floats: bool) -> list[Spec]:
+    """The candidates for one kind of input, with the cost model's favourite first."""
+    usable = [spec for spec in space.candidates(layer, m) if floats or not takes_floats(spec)]
+    return sorted(usable, key=lambda spec: estimate(spec, m, space.TYPICAL_SMS[layer.arch]))
+
+
+class Menu:
+    """A layer's kernels for one kind of input: one for each anchor, and so at most ten."""
+
+    def __init__(self, layer: Layer, floats: bool) -> None:
+        self._layer, self._floats = layer, floats
+        tuned = {m: parse_tiling(layer, tiling) for m, tiling in tables.points(layer, floats).items()}
+        self._specs = {m: spec for m, spec in tuned.items() if spec and (floats or not takes_floats(spec))}
+        anchors = sorted({*self._specs, *space.ANCHORS})
+        while len(anchors) > len(space.ANCHORS):
+            anchors.remove(min(anchors[1:-1], key=lambda m: (m in self._specs, _isolation(m, anchors))))
+        self._anchors = anchors
+
+    def _at(self, anchor: int) -> Spec:
+        if anchor not in self._specs:
+            self._specs[anchor] = ranked(self._layer, anchor, self._floats)[0]
+        return self._specs[anchor]
+
+    def choose(self, m: int, sms: int) -> Spec:
+        above = min(bisect_left(self._anchors, m), len(self._anchors) - 1)
+        if above == 0 or self._anchors[above] <= m:
+            return self._at(self._anchors[above])
+        neighbours = self._at(self._anchors[above]), self._at(self._anchors[above - 1])
+        return min(neighbours, key=lambda spec: estimate(spec, m, sms))
+
+    def up_to(self, max_m: int) -> list[Spec]:
+        """Everything that `choose` can return for M up to `max_m`, on any card."""
+        return [self._at(anchor) for anchor in self._anchors[: bisect_left(self._anchors, max_m) + 1]]
+
+
+def _isolation(m: int, anchors: list[int]) -> float:
+    return min(abs(log(other / m)) for other in anchors if other != m)
+
+
+def menu(layer: Layer, floats: bool) -> Menu:
+    return _menu(layer, floats and layer.preparation == "quantize", tables.user_paths())
+
+
+@lru_cache(maxsize=4096)
+def _menu(layer: Layer, floats: bool, _tables: tuple[str, ...]) -> Menu:
+    return Menu(layer, floats)
+
+
+def kernels_for(spec: Spec, floats: bool) -> list[Renderable]:
+    """What one call launches, in order."""
+    layer = spec.layer
+    kernels: list[Renderable] = []
+    if floats and not takes_floats(spec) and (quantizer := quantizer_of(layer)):
+        kernels.append(quantizer)
+    if layer.preparation == "expand" and not spec.fused:
+        kernels.append(ExpandSpec(layer.arch, layer.k))
+    return [*kernels, spec]
+
+
+def all_kernels(layer: Layer, max_m: int = MAX_M) -> list[Renderable]:
+    """Every kernel that the runtime can ask for on this layer, from either kind of input."""
+    kernels: list[Renderable] = [quantizer] if (quantizer := quantizer_of(layer)) else []
+    for floats in (True, False):
+        for spec in menu(layer, floats).up_to(max_m):
+            kernels += kernels_for(spec, floats)
+    return list(dict.fromkeys(kernels))

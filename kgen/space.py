@@ -1,0 +1,95 @@
+"""The legal specializations of a layer: the one list that selection, tuning and the sweeps draw on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import product
+
+from kgen.formats import ceil_div
+from kgen.layer import Layer
+from kgen.program import HOPPER, capability
+from kgen.spec import MmaSpec, Spec, WgmmaRsSpec, WgmmaSsSpec, can_stage, serves_wgmma
+
+# The token counts for which a layer's kernels are chosen. Any other M runs on a neighbour's.
+ANCHORS = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 4096)
+
+# A typical card of each architecture. The set of kernels must not depend on the card at hand.
+TYPICAL_SMS = {"sm_80": 108, "sm_86": 84, "sm_89": 128, HOPPER: 132, "sm_100": 148, "sm_120": 170}
+
+_PREFETCH = (0, 128)
+_SPLITS = (1, 2, 3, 4, 6, 8)
+_RS_TOKENS = (8, 16, 32, 64, 96, 128, 160, 192, 224, 256)
+_SS_CHANNELS = (32, 48, 64, 96, 112, 128, 192, 256)
+
+
+def candidates(layer: Layer, m: int) -> list[Spec]:
+    """The specializations worth a try at `m` tokens. Each of them is right for every M."""
+    specs = [*_mma(layer, m), *_wgmma(layer, m)]
+    return [spec for spec in specs if spec.fault() is None]
+
+
+def specs(layer: Layer) -> list[Spec]:
+    """Every specialization that some anchor has as a candidate."""
+    return list(dict.fromkeys(spec for m in ANCHORS for spec in candidates(layer, m)))
+
+
+def _mma(layer: Layer, m: int) -> Iterator[Spec]:
+    if m > 32 and serves_wgmma(layer):
+        return
+    few = m <= 32
+    heights = [next(tokens for tokens in (1, 2, 4, 8, 16, 32) if tokens >= m)] if few else [32, 64]
+    warps = (
+        [(1, 4), (1, 8), (1, 16), (2, 2), (2, 4), (2, 8), (3, 4), (4, 2), (4, 4)]
+        if few
+        else [(4, 1), (4, 2), (8, 1)]
+    )
+    fusable = {"expand": 16, "quantize": 4, None: 0}[layer.preparation]
+    prefetches = _PREFETCH if few and capability(layer.arch) >= 90 and layer.weights_aligned else (0,)
+    for tokens, row_tiles, (warps_n, warps_k) in product(heights, (1, 2, 4), warps):
+        if warps_k > max(2, layer.blocks) or row_tiles * warps_n > (8 if few else 16):
+            continue
+        depths = sorted({min(depth, ceil_div(layer.blocks, warps_k)) for depth in (1, 2, 4)})
+        for depth, fused, prefetch in product(depths, (False, True)[: 1 + (tokens <= fusable)], prefetches):
+            yield MmaSpec(layer, tokens, row_tiles, warps_n, warps_k, depth, fused, prefetch)
+
+
+def _wgmma(layer: Layer, m: int) -> Iterator[Spec]:
+    if not serves_wgmma(layer):
+        return
+    shapes: list[WgmmaRsSpec | WgmmaSsSpec] = []
+    if layer.scheme.decoder != "bytes" or m <= 256:
+        blocks = (1, 2) if layer.scheme.block_k == 128 and layer.blocks > 1 else (1,)
+        stacks = [(1, 1), (2, 1), (3, 1), (2, 2)]
+        for (warpgroups, row_tiles), tokens, depth in product(stacks, _token_tiles(_RS_TOKENS, m), blocks):
+            shapes.append(WgmmaRsSpec(layer, warpgroups, row_tiles, tokens, blocks=depth))
+    if layer.scheme.decoder == "bytes" and m > 8:
+        heights = {64: (1, 1), 128: (2, 1), 192: (3, 1), 256: (2, 2)}
+        for tokens, channels in product(_token_tiles(tuple(heights), m), _SS_CHANNELS):
+            if m <= 256 or channels >= 96:
+                shapes.append(WgmmaSsSpec(layer, *heights[tokens], channels))
+    for shape in shapes:
+        yield from _schedules(shape, m)
+
+
+def _token_tiles(sizes: tuple[int, ...], m: int) -> list[int]:
+    """The sizes that cover `m` most tightly with each sensible number of tiles."""
+    counts = range(ceil_div(m, sizes[-1]), max(1, ceil_div(m, 64 if m <= 512 else 128)) + 1)
+    if m > 8 * sizes[-1]:  # with this many tiles the last one matters little
+        return [size for size in sizes if size >= 128]
+    return sorted({next(size for size in sizes if size * count >= m) for count in counts})
+
+
+def _schedules(shape: WgmmaRsSpec | WgmmaSsSpec, m: int) -> Iterator[Spec]:
+    """The ways to spread one shape of tile over the card."""
+    layer, sms = shape.layer, TYPICAL_SMS[HOPPER]
+    tiles = ceil_div(m, shape.tokens) * ceil_div(layer.n, shape.channels)
+    stageable = can_stage(layer) and shape.columns % shape.piece_columns == 0
+    stagings = sorted({shape.pieces, ceil_div(shape.pieces, 2)}) if stageable else [0]
+    clusters = [(1, 1, staging) for staging in stagings]
+    clusters += [(1, 2, staging) for staging in stagings if shape.tokens >= 64]
+    clusters += [(split, 1, 0) for split in _SPLITS[1:] if tiles * split <= 2 * sms]
+    prefetches = _PREFETCH if m <= 256 else (0,)
+    for (split, pair, staging), resident, prefetch in product(clusters, (1, 2), prefetches):
+        yield type(shape)(
+            layer, shape.warpgroups, shape.row_tiles, shape.columns, split, pair, shape.blocks, resident, staging, prefetch
+        )  # fmt: skip

@@ -1,0 +1,391 @@
+"""One frozen description for each GEMM specialization. Constructing one compiles nothing."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+from functools import cached_property
+from math import gcd
+from typing import ClassVar
+
+from kgen.formats import FP8_BLOCK, SEGMENT_BYTES, ceil_div
+from kgen.layer import FLOAT_BYTES, Layer
+from kgen.program import HOPPER, SHARED_BYTES
+
+_SM_REGISTERS = 1 << 16
+_RESERVED_SHARED_BYTES = 1024  # what the driver keeps of each block's shared memory
+
+
+@dataclass(frozen=True)
+class _Gemm:
+    layer: Layer
+
+    mainloop: ClassVar[str]
+
+    @property
+    def options(self) -> dict[str, int]:
+        return {each.name: getattr(self, each.name) for each in fields(self)[1:]}
+
+    @property
+    def tiling(self) -> str:
+        """The mainloop and its options as text, which `parse_tiling` reads back."""
+        return " ".join([self.mainloop, *(f"{name}={int(value)}" for name, value in self.options.items())])
+
+    @property
+    def name(self) -> str:
+        initials = ("".join(word[0] for word in name.split("_")) for name in self.options)
+        tiling = "_".join(
+            f"{short}{int(value)}" for short, value in zip(initials, self.options.values(), strict=True)
+        )
+        return f"kgen_{self.layer.label}_{self.mainloop}_{tiling}"
+
+    @property
+    def arch(self) -> str:
+        return self.layer.arch
+
+    def _shared_room(self, resident: int) -> int:
+        return (SHARED_BYTES[self.arch] + _RESERVED_SHARED_BYTES) // resident - _RESERVED_SHARED_BYTES
+
+
+@dataclass(frozen=True)
+class MmaSpec(_Gemm):
+    """mma.sync, with weights streamed through registers. templates/mma.cu explains the options."""
+
+    tokens: int
+    row_tiles: int
+    warps_n: int
+    warps_k: int
+    depth: int
+    fused: bool = False  # each block prepares its own tokens: see Layer.preparation
+    prefetch: int = 0  # KiB of weights that a block asks of L2 before its inputs are ready
+
+    mainloop: ClassVar = "mma"
+    template: ClassVar = "mma.cu"
+    ptx: ClassVar = ("mma",)
+    maps: ClassVar = False
+    cluster: ClassVar = 1
+    split: ClassVar = 1
+    staging: ClassVar = 0
+
+    @property
+    def channels(self) -> int:
+        return 16 * self.row_tiles * self.warps_n
+
+    @property
+    def cluster_channels(self) -> int:
+        return self.channels
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps_n * self.warps_k
+
+    @property
+    def expand_depth(self) -> int:
+        return min(4, ceil_div(self.tokens * self.layer.blocks * 4, self.threads))
+
+    @cached_property
+    def stages(self) -> int:
+        """All of K at once if two blocks still fit on an SM, and otherwise a ring."""
+        one_lap = self.layer.blocks <= self.depth * self.warps_k
+        if self.fused or one_lap or self._shared_bytes(1) <= min(self._shared_room(2), 80 << 10):
+            return 1
+        return 3 if self._shared_bytes(3) <= self._shared_room(2) else 2
+
+    def _shared_bytes(self, stages: int) -> int:
+        layer = self.layer
+        blocks = layer.blocks if stages == 1 else self.depth * self.warps_k
+        operands = stages * (blocks * layer.scheme.fields * SEGMENT_BYTES + 64)
+        sums = 4 * self.warps_k * (self.channels + 4)
+        scales = 4 * (layer.groups if layer.tokens_grouped else 1)
+        return self.tokens * (operands + sums + scales) + self.threads // 8 + 16
+
+    @property
+    def shared_bytes(self) -> int:
+        return self._shared_bytes(self.stages)
+
+    @cached_property
+    def registers(self) -> int:
+        """What a thread needs so as not to spill, with a margin."""
+        layer, octets = self.layer, ceil_div(self.tokens, 8)
+        runs = ceil_div(layer.scheme.block_k, layer.group_k) if layer.group_k else 0
+        row_words = layer.scheme.block_bytes // 16 + runs * layer.group_bytes // 4
+        ring = self.depth * 2 * self.row_tiles * row_words * (1 if layer.weights_aligned else 2)
+        sums = 4 * self.row_tiles * octets * (2 if layer.group_k else 1)
+        working = 5 * octets + self.row_tiles * (12 if layer.group_k else 6)
+        return 44 + ring + max(sums + working, 32 * self.fused)
+
+    @property
+    def resident(self) -> int:
+        """The blocks that fit on an SM. The next kernel's can start early only if two do."""
+        by_registers = _SM_REGISTERS // (self.threads * ceil_div(self.registers, 8) * 8)
+        by_memory = (self._shared_room(1) + _RESERVED_SHARED_BYTES) // (
+            self.shared_bytes + _RESERVED_SHARED_BYTES
+        )
+        return min(by_registers, by_memory, 1536 // self.threads, 8)
+
+    def fault(self) -> str | None:
+        """Why this specialization cannot be built, if it cannot."""
+        layer = self.layer
+        if min(self.tokens, self.row_tiles, self.warps_n, self.warps_k, self.depth) < 1 or self.prefetch < 0:
+            return "its sizes must be positive"
+        if self.threads % self.channels or not self.tokens <= self.threads <= 1024:
+            return "its threads must be a multiple of its channels, at least its tokens and at most 1024"
+        if self.fused and layer.preparation is None:
+            return f"{layer.format.scheme} has no preparation to fuse"
+        if self.fused and layer.preparation == "quantize" and self.threads // 32 % self.tokens:
+            return "each token that it quantizes needs whole warps"
+        if self.registers > 248 or self.resident < 1:
+            return "it needs more registers or shared memory than an SM has"
+        return None
+
+
+@dataclass(frozen=True)
+class _Wgmma(_Gemm):
+    """What the Hopper mainloops share. templates/wgmma.cu explains the options."""
+
+    warpgroups: int
+    row_tiles: int
+    columns: int
+    split: int = 1
+    pair: int = 1
+    blocks: int = 1
+    resident: int = 1  # blocks on an SM
+    staging: int = 0
+    prefetch: int = 0
+
+    template: ClassVar = "wgmma.cu"
+    ptx: ClassVar = ("hopper",)
+    maps: ClassVar = True
+    fused: ClassVar = False
+    decodes: ClassVar[bool]
+
+    @property
+    def rows(self) -> int:
+        return 64 * self.warpgroups * self.row_tiles
+
+    @property
+    def tokens(self) -> int:
+        return self.columns if self.decodes else self.rows
+
+    @property
+    def channels(self) -> int:
+        return self.rows if self.decodes else self.columns
+
+    @property
+    def cluster(self) -> int:
+        return self.pair * self.split
+
+    @property
+    def cluster_channels(self) -> int:
+        return self.pair * self.channels
+
+    @property
+    def threads(self) -> int:
+        return 128 * (self.warpgroups + 1)
+
+    @property
+    def steps(self) -> int:
+        return ceil_div(self.layer.blocks, self.blocks)
+
+    @property
+    def box_bytes(self) -> int:
+        return gcd(self.blocks * self.layer.scheme.block_bytes, 128)
+
+    @property
+    def piece_columns(self) -> int:
+        return 32 if self.decodes else 64
+
+    @property
+    def pieces(self) -> int:
+        return self.row_tiles * self.columns // self.piece_columns
+
+    @property
+    def stage_groups(self) -> int:
+        layer = self.layer
+        return (
+            ceil_div(self.blocks * layer.scheme.block_k, layer.group_k) if layer.scale_rule == "groups" else 0
+        )
+
+    @property
+    def step_slabs(self) -> int:
+        return self.blocks * self.layer.scheme.fields // 2
+
+    @cached_property
+    def slabs(self) -> int:
+        """Few tokens go in deep stages, so that barriers stay a small part of the work."""
+        return gcd(self.step_slabs, 1 << max(0, (64 // self.tokens).bit_length() - 1))
+
+    @property
+    def _weight_stage_bytes(self) -> int:
+        layer = self.layer
+        return (
+            self.channels * (self.blocks * layer.scheme.block_bytes + self.stage_groups * layer.group_bytes)
+            + 16
+        )
+
+    @property
+    def _token_stage_bytes(self) -> int:
+        return self.slabs * self.tokens * 128 + 16
+
+    @property
+    def _fixed_bytes(self) -> int:
+        return (
+            self.warpgroups * self.staging * self.piece_columns * 128
+            + 4 * self.tokens
+            + 8 * self.channels
+            + 80
+        )
+
+    @cached_property
+    def _stages(self) -> tuple[int, int]:
+        """Shared memory goes to whichever ring holds less of K. Weights come from further away."""
+        room = self._shared_room(self.resident) - self._fixed_bytes
+        sizes, spans = (self._weight_stage_bytes, self._token_stage_bytes), (self.step_slabs, self.slabs)
+        useful = ceil_div(self.steps, self.split) * self.step_slabs if self.split > 1 else 1 << 20
+        limits = [max(2, min(24, ceil_div(useful, span))) for span in spans]
+        stages = [2, 2]
+        room -= 2 * sum(sizes)
+        while growing := [ring for ring in (0, 1) if stages[ring] < limits[ring] and sizes[ring] <= room]:
+            ring = min(growing, key=lambda ring: (stages[ring] - 1) * spans[ring] * (3, 4)[ring])
+            stages[ring] += 1
+            room -= sizes[ring]
+        return stages[0], stages[1]
+
+    @property
+    def weight_stages(self) -> int:
+        return self._stages[0]
+
+    @property
+    def token_stages(self) -> int:
+        return self._stages[1]
+
+    @property
+    def shared_bytes(self) -> int:
+        rings = self.weight_stages * self._weight_stage_bytes + self.token_stages * self._token_stage_bytes
+        return rings + self._fixed_bytes
+
+    @property
+    def launch_registers(self) -> int:
+        return min(248, _SM_REGISTERS // (self.threads * self.resident) // 8 * 8)
+
+    @property
+    def producer_registers(self) -> int:
+        """The producers give up registers only where the consumers need them."""
+        return self.launch_registers if self.registers <= self.launch_registers else 40
+
+    @property
+    def consumer_registers(self) -> int:
+        pool = self.launch_registers * (self.warpgroups + 1) - self.producer_registers
+        return min(248, pool // self.warpgroups // 8 * 8)
+
+    @property
+    def registers(self) -> int:
+        """What a consumer needs so as not to spill."""
+        raise NotImplementedError
+
+    def fault(self) -> str | None:
+        """Why this specialization cannot be built, if it cannot."""
+        layer = self.layer
+        if not serves_wgmma(layer):
+            return "wgmma needs sm_90a, and weights and scales in a layout that it can copy"
+        if min(self.warpgroups, self.row_tiles, self.columns, self.cluster, self.blocks, self.resident) < 1:
+            return "its sizes must be positive"
+        if self.columns % (16 if layer.operand == "i8" and self.columns > 32 else 8):
+            return "wgmma has no such width"
+        if max(self.rows, self.columns) > 256:
+            return "a copy is at most 256 rows high"
+        if (
+            self.pair not in (1, 2)
+            or not 1 <= self.split <= min(8, self.steps)
+            or min(self.pair, self.split) > 1
+        ):
+            return "a cluster is a pair, or up to 8 blocks with a step of K each"
+        if self.tokens % (8 * self.pair):
+            return "each block of a pair must fetch whole groups of 8 tokens"
+        if self.staging and not (
+            can_stage(layer) and self.split == 1 and self.columns % self.piece_columns == 0
+        ):
+            return "only whole pieces of 16-bit output, in aligned rows, can be staged"
+        if not 0 <= self.staging <= self.pieces or self.prefetch < 0:
+            return "its staging or prefetch is out of range"
+        if self.registers > self.consumer_registers or self.shared_bytes > self._shared_room(self.resident):
+            return "it needs more registers or shared memory than an SM has"
+        if self.split > 1 and not self._inbox_fits():
+            return "its rings are too small to gather the cluster's sums"
+        return None
+
+    def _inbox_fits(self) -> bool:
+        inbox = ceil_div(self.rows * self.columns // 128, self.split) * self.split * 512
+        weights = self.weight_stages * self.channels * self.blocks * self.layer.scheme.block_bytes
+        return inbox <= weights + self.token_stages * self.slabs * self.tokens * 128
+
+
+@dataclass(frozen=True)
+class WgmmaRsSpec(_Wgmma):
+    """wgmma with weights decoded in registers."""
+
+    mainloop: ClassVar = "wgmma_rs"
+    decodes: ClassVar = True
+
+    @property
+    def batch_fields(self) -> int:
+        long_enough = self.row_tiles * self.columns >= 128
+        return 1 if long_enough or self.step_slabs % 2 else 2
+
+    @property
+    def registers(self) -> int:
+        tile = self.columns // 2 + 16 * self.batch_fields + self.layer.scheme.block_bytes // 8
+        return 32 + self.row_tiles * (tile + 2 * self.layer.group_bytes)
+
+    def fault(self) -> str | None:
+        if self.layer.operand == "e4m3":
+            return "fp8 sums must be promoted, which the shared-memory mainloop does"
+        return super().fault()
+
+
+@dataclass(frozen=True)
+class WgmmaSsSpec(_Wgmma):
+    """wgmma with both operands in shared memory."""
+
+    mainloop: ClassVar = "wgmma_ss"
+    decodes: ClassVar = False
+
+    @property
+    def run_columns(self) -> int:
+        return gcd(self.columns, FP8_BLOCK)
+
+    @property
+    def registers(self) -> int:
+        sums = 28 + self.row_tiles * self.columns // 2
+        if not self.layer.group_k:
+            return sums
+        runs = self.columns // self.run_columns
+        return sums + self.columns // 2 + 2 * self.row_tiles * (runs + 1) + runs
+
+    def fault(self) -> str | None:
+        if self.layer.scheme.decoder != "bytes" or self.blocks != 1:
+            return "it takes weights that need no decoding, one block to a step"
+        return super().fault()
+
+
+Spec = MmaSpec | WgmmaRsSpec | WgmmaSsSpec
+MAINLOOPS: dict[str, type[Spec]] = {kind.mainloop: kind for kind in (MmaSpec, WgmmaRsSpec, WgmmaSsSpec)}
+
+
+def serves_wgmma(layer: Layer) -> bool:
+    plain = layer.storage in ("packed", "rows") and layer.scale_rows == FP8_BLOCK and not layer.exact
+    return layer.arch == HOPPER and plain
+
+
+def can_stage(layer: Layer) -> bool:
+    return FLOAT_BYTES[layer.out_dtype] == 2 and layer.n % 8 == 0
+
+
+def parse_tiling(layer: Layer, tiling: str) -> Spec | None:
+    """The spec that `Spec.tiling` wrote, or None if this layer, or this release, has no such kernel."""
+    try:
+        mainloop, *pairs = tiling.split()
+        options = {name: int(value) for name, value in (pair.split("=") for pair in pairs)}
+        spec = MAINLOOPS[mainloop](layer, **options)  # type: ignore[arg-type]
+    except (KeyError, TypeError, ValueError):
+        return None
+    return None if spec.fault() else spec

@@ -1,0 +1,6 @@
+// Decoder: 8-bit weights are stored as the tensor cores take them.
+struct Decoder {
+  DEVICE explicit Decoder(const Weights&) {}
+  DEVICE u32 operator()(const u32 (&words)[SEGMENTS], int field, Group) const { return words[field]; }
+  static DEVICE float total(Sum sum) { return float(sum); }
+};

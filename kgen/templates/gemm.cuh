@@ -1,0 +1,90 @@
+// y = x W^T + bias, for x of m rows and W of N rows, each K long.
+//
+// The fragment contract. A weight row is a run of blocks, and a block is SEGMENTS segments of 64 bytes.
+// It decodes to FIELDS segments of operand bytes: given word j of each stored segment, the decoder
+// returns word j of any one field. It never learns j, so a mainloop may deal words to lanes as it likes.
+constexpr int N = {{ layer.n }};
+constexpr int K = {{ layer.k }};
+constexpr int BITS = {{ scheme.bits }};
+constexpr int BLOCK_K = {{ scheme.block_k }};
+constexpr int BLOCKS = ceil_div(K, BLOCK_K);
+constexpr int BLOCK_BYTES = BLOCK_K * BITS / 8;
+constexpr int SEGMENTS = BLOCK_BYTES / 64;
+constexpr int FIELDS = {{ scheme.fields }};
+constexpr int FIELD_K = BLOCK_K / FIELDS;
+constexpr int WEIGHT_ROW_BYTES = {{ layer.weight_row_bytes }};
+constexpr int TOKEN_ROW_BYTES = {{ layer.operand_row_bytes }};
+constexpr bool WEIGHTS_ALIGNED = {{ layer.weights_aligned }};
+
+constexpr int GROUP_K = {{ layer.group_k }};  // weights that share a scale; 0 where the epilogue scales alone
+constexpr int GROUPS = {{ layer.groups }};
+constexpr bool TOKENS_SCALED = {{ layer.tokens_scaled }};  // by one scale a token, in the epilogue
+constexpr bool TOKENS_GROUPED = {{ layer.tokens_grouped }};  // or by one for each group
+
+constexpr int TOKENS = {{ spec.tokens }};  // a block's tile
+constexpr int CHANNELS = {{ spec.channels }};
+constexpr int PREFETCH_BYTES = {{ spec.prefetch * 1024 // spec.channels // 128 * 128 }};  // of each weight row, into L2
+
+using Operand = {{ layer.operand }};
+using Sum = {{ layer.sum }};
+using Out = {{ layer.out_dtype }};
+
+{% include "chunks.cuh" %}
+
+{% include "strided.cuh" %}
+
+struct Weights {
+  const u8* codes;
+  Strided scales;
+  const i8* codebook;
+  const i8* token_codebook;
+  const float* steps;  // the values of one unit of each codebook,
+  float step;          // or their product
+  int settled;         // no kernel that may still be running writes any of the above
+};
+
+struct alignas(64) Params {
+{% if spec.maps %}
+  TensorMap weight_map, token_map, out_map;
+{% endif %}
+  Weights w;
+  const u8* x;
+  i64 x_pitch;
+  Strided token_scales;
+  Strided bias;
+  Out* out;
+  i64 out_pitch;
+  int m;
+};
+
+DEVICE int group_at(int k) { return smaller(k / larger(GROUP_K, 1), GROUPS - 1); }
+
+{% include "scales/" ~ layer.scale_rule ~ ".cuh" %}
+
+{% include "decode/" ~ scheme.decoder ~ ".cuh" %}
+
+// Rows past the end repeat the last one. Their results are never stored.
+DEVICE int real_channel(int channel) { return N % {{ spec.cluster_channels }} == 0 ? channel : smaller(channel, N - 1); }
+
+struct Tile { int token, channel; };
+
+// Tiles go down a band of tokens before they move across, so that one wave's operands fit in L2.
+template <int WIDTH> DEVICE Tile tile_at(u32 index, int m) {
+  constexpr u32 BAND = larger(2048 / TOKENS, 1), ACROSS = ceil_div(N, WIDTH);
+  if (m <= TOKENS) return {0, int(index * WIDTH)};
+  const u32 top = index / ACROSS / BAND * BAND, within = index - top * ACROSS;
+  const u32 height = smaller(BAND, ceil_div(m, TOKENS) - top);
+  return {int((top + within % height) * TOKENS), int(within / height * WIDTH)};
+}
+
+// Asks L2 for the bytes of a weight row from `start` on, up to PREFETCH_BYTES of them.
+DEVICE void prefetch_weights(const Params& p, int channel, int start, int end) {
+  const int bytes = smaller(smaller(end, WEIGHT_ROW_BYTES) - start, PREFETCH_BYTES);
+  if (WEIGHTS_ALIGNED && bytes > 0 && channel < N)
+    ptx::prefetch_l2(p.w.codes + i64(channel) * WEIGHT_ROW_BYTES + start, bytes);
+}
+
+DEVICE void store_output(const Params& p, int token, int channel, float value) {
+  Out* to = p.out + token * p.out_pitch + channel;
+  *to = from_bits<Out>(SAME<Out, f32> ? ptx::as_bits(value) : ptx::pack<{{ "bf16" if layer.out_dtype == "f32" else "Out" }}>(value, 0.f));
+}

@@ -1,0 +1,84 @@
+using Input = {{ layer.dtype }};
+
+// What a run of values is multiplied by, given the largest of them, and the scale that undoes it.
+struct Range {
+  float multiplier, scale;
+
+{% if layer.operand == "i8" %}
+  DEVICE explicit Range(float largest) {
+    largest = ptx::max_or_nan(largest, 1e-10f);
+    multiplier = 1.f / largest * 127.f;
+    scale = largest * (1.f / 127.f);
+  }
+  DEVICE u32 pair(float a, float b) const {
+    return ptx::prmt(ptx::round_to_int(a * multiplier), ptx::round_to_int(b * multiplier), 0x40);
+  }
+{% else %}
+  DEVICE explicit Range(float largest) {
+    constexpr bool UE8M0 = {{ layer.format.ue8m0 }};
+    scale = ptx::max_or_nan(largest, 1e-4f) * (1.f / 448.f);
+    if (UE8M0 && scale == scale) scale = ptx::as_float((ptx::as_bits(scale) + 0x7FFFFF) & 0x7F800000);
+    multiplier = 1.f / scale;
+  }
+  DEVICE u32 pair(float a, float b) const { return ptx::pack<e4m3>(a * multiplier, b * multiplier); }
+{% endif %}
+
+  DEVICE u64 quantize(const Octet<Input, K>& x) const {
+    const u32 low = ptx::prmt(pair(x[0], x[1]), pair(x[2], x[3]), 0x5410);
+    return u64(ptx::prmt(pair(x[4], x[5]), pair(x[6], x[7]), 0x5410)) << 32 | low;
+  }
+};
+
+DEVICE float largest_of(const Octet<Input, K>& x) {
+  float largest = 0.f;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) largest = ptx::max_or_nan(largest, fabsf(x[i]));
+  return largest;
+}
+
+template <int LANES> DEVICE float largest_across(float largest) {
+#pragma unroll
+  for (int mask = 1; mask < LANES; mask *= 2) largest = ptx::max_or_nan(largest, ptx::shuffle_xor(largest, mask));
+  return largest;
+}
+
+// Each TEAM of a block's threads quantizes one row, and writes LENGTH bytes: zeros follow the K values.
+// `scratch` holds a float for each warp of the block, and every thread must come here.
+template <int TEAM, int LENGTH>
+DEVICE void quantize_row(const u8* from, u8* to, float* scales, i64 scale_pitch, float* scratch) {
+  constexpr int STRIDE = 8 * TEAM, PASSES = ceil_div(LENGTH, STRIDE), IN_FLIGHT = smaller(PASSES, 8 / sizeof(Input));
+  const int member = threadIdx.x % TEAM;
+  Octet<Input, K> x[IN_FLIGHT];
+  const auto load = [&](int pass) {
+#pragma unroll
+    for (int i = 0; i < IN_FLIGHT; ++i) x[i].load(from, (pass + i) * STRIDE + 8 * member);
+  };
+
+  float largest = 0.f;
+  if constexpr (!TOKENS_GROUPED) {
+#pragma unroll 1
+    for (int pass = 0; pass < PASSES; pass += IN_FLIGHT) {
+      load(pass);
+#pragma unroll
+      for (int i = 0; i < IN_FLIGHT; ++i) largest = ptx::max_or_nan(largest, largest_of(x[i]));
+    }
+    largest = largest_across<32>(largest);
+    if (threadIdx.x % 32 == 0) scratch[threadIdx.x / 32] = largest;
+    ptx::sync_block();
+#pragma unroll
+    for (int warp = 0; warp < TEAM / 32; ++warp)
+      largest = ptx::max_or_nan(largest, scratch[threadIdx.x / TEAM * (TEAM / 32) + warp]);
+  }
+
+#pragma unroll 1
+  for (int pass = 0; pass < PASSES; pass += IN_FLIGHT) {
+    if (TOKENS_GROUPED || PASSES > IN_FLIGHT) load(pass);  // a short row is still in registers
+#pragma unroll
+    for (int i = 0; i < IN_FLIGHT; ++i) {
+      const int k = (pass + i) * STRIDE + 8 * member;
+      const Range range(TOKENS_GROUPED ? largest_across<16>(largest_of(x[i])) : largest);
+      if (k < LENGTH) *reinterpret_cast<u64*>(to + k) = k < K ? range.quantize(x[i]) : 0;
+      if (TOKENS_GROUPED ? k % 128 == 0 && k < K : k == 0) scales[k / 128 * scale_pitch] = range.scale;
+    }
+  }
+}

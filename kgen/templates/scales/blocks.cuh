@@ -1,0 +1,22 @@
+// Scale rule: FP8. The tensor cores keep about 14 bits of a running sum, so each group's sum is
+// promoted to float32. Scales that change along K apply then, and the others in the epilogue.
+constexpr bool WEIGHTS_GROUPED = {{ layer.format.weight_scale == "block" }};
+constexpr int SCALE_ROWS = {{ layer.scale_rows }};  // weight rows that share a group's scale
+
+struct Group { u32 word; };
+DEVICE Group fetch_group(const Params& p, int channel, int group) {
+  return {WEIGHTS_GROUPED ? p.w.scales.fetch_group(channel / SCALE_ROWS, group) : 0};
+}
+DEVICE float group_scale(const Params& p, Group fetched, int group) {
+  return WEIGHTS_GROUPED ? p.w.scales.group_value(fetched.word, group) : 1.f;
+}
+
+struct Finish {
+  static constexpr bool CHANNELS_SCALED = !WEIGHTS_GROUPED;
+  static DEVICE int scale_index(int channel) { return channel; }
+  DEVICE explicit Finish(const Params&) {}
+  DEVICE float operator()(float sum, float token, float channel) const {
+    if (TOKENS_SCALED) sum *= token;
+    return CHANNELS_SCALED ? sum * channel : sum;
+  }
+};

@@ -1,0 +1,32 @@
+// Scale rule: a scale and a zero point for each group of a weight row, stored as [GROUPS][GROUP_PITCH].
+constexpr int GROUP_PITCH = ceil_div(N, 4) * 4;
+
+{% if layer.format.scale_bits == 16 %}
+struct Group {
+  u32 word;  // a 16-bit scale leaves the low byte of its float32 free
+  DEVICE float scale() const { return ptx::as_float(word & ~0xFFu); }
+  DEVICE u32 zero() const { return word & 0xFF; }
+};
+{% else %}
+struct alignas(8) Group {
+  u32 words[2];
+  DEVICE float scale() const { return ptx::as_float(words[0]); }
+  DEVICE u32 zero() const { return words[1]; }
+};
+{% endif %}
+
+DEVICE Group fetch_group(const Params& p, int channel, int group) {
+  return reinterpret_cast<const Group*>(p.w.scales.data)[i64(group) * GROUP_PITCH + channel];
+}
+// A mainloop scales either a group's partial sum or its decoded weights.
+DEVICE float group_scale(const Params&, Group group, int) { return group.scale(); }
+DEVICE u32 scale_operand(u32 operand, Group group) {
+  return ptx::fma2<Operand>(operand, ptx::pack<Operand>(group.scale(), group.scale()), 0x80008000);
+}
+
+struct Finish {
+  static constexpr bool CHANNELS_SCALED = false;
+  static DEVICE int scale_index(int) { return 0; }
+  DEVICE explicit Finish(const Params&) {}
+  DEVICE float operator()(float sum, float, float) const { return sum; }
+};

@@ -1,0 +1,40 @@
+// A caller's scales or bias. Their type and strides are arguments, so no kernel is compiled for them.
+struct Strided {
+  enum Type : int { F32, BF16, F16, UE8M0 };  // UE8M0: four groups' exponents in one word
+  const u8* data;  // null where there are none
+  int stride, group_stride;  // in bytes
+  Type type;
+
+  // A load in flight. Nothing waits for it until value() is called.
+  struct Pending {
+    u16 low, high;
+    Type type;
+    DEVICE float value() const {
+      if (type == F16) return ptx::to_float(f16{high});
+      return ptx::as_float(u32(high) << 16 | (type == F32 ? low : 0));
+    }
+  };
+
+  // Where there is no data this gives -0, which changes no sum.
+  DEVICE Pending fetch(int index) const {
+    Pending loaded = {0, 0x8000, type};
+    if (data) {
+      const u16* halves = reinterpret_cast<const u16*>(data + i64(index) * stride);
+      loaded.low = halves[0];
+      loaded.high = halves[type == F32];
+    }
+    return loaded;
+  }
+  DEVICE void prefetch(int index) const {
+    if (data) ptx::prefetch_line(data + i64(index) * stride);
+  }
+
+  // Scales that change along K are F32 or UE8M0. These two steps have no branch.
+  DEVICE u32 fetch_group(int index, int group) const {
+    const i64 column = type == UE8M0 ? group >> 2 : group;
+    return *reinterpret_cast<const u32*>(data + i64(index) * stride + column * group_stride);
+  }
+  DEVICE float group_value(u32 word, int group) const {
+    return ptx::as_float(type == UE8M0 ? (word >> 8 * (group & 3) & 0xFF) << 23 : word);
+  }
+};

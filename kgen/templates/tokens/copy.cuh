@@ -1,0 +1,36 @@
+{% include "tokens/scales.cuh" %}
+
+// Tokens that are operands already: asynchronous copies run STAGES - 1 laps ahead.
+struct Tokens : GivenScales {
+  const u8* x;
+  i64 pitch;
+  int rows;
+
+  DEVICE Tokens(const Params& p, Shared& s, int first, int rows)
+      : GivenScales(p, s, first, rows), x(p.x + first * p.x_pitch), pitch(p.x_pitch), rows(rows) {
+#pragma unroll
+    for (int lap = 0; lap < larger(STAGES - 1, 1); ++lap) copy(lap);
+    if constexpr (TOKENS_GROUPED)
+      for (u32 i = threadIdx.x; i < rows * GROUPS; i += THREADS) {
+        const int token = i / GROUPS, group = i % GROUPS;
+        s.token_scales[token][group] = p.token_scales.group_value(p.token_scales.fetch_group(first + token, group), group);
+      }
+  }
+
+  DEVICE void copy(int lap) const {
+    constexpr u32 ROW_CHUNKS = STAGE_BYTES / 16;
+    if (lap * STAGE_BLOCKS < BLOCKS)
+      for (u32 i = threadIdx.x; i < rows * ROW_CHUNKS; i += THREADS) {
+        const int token = i / ROW_CHUNKS, within = i % ROW_CHUNKS * 16, offset = lap * STAGE_BYTES + within;
+        const int bytes = TOKEN_ROW_BYTES % STAGE_BYTES == 0 ? 16 : larger(smaller(TOKEN_ROW_BYTES - offset, 16), 0);
+        ptx::copy_async(&s.tokens[lap % STAGES][token][within], x + token * pitch + (bytes ? offset : 0), bytes);
+      }
+    ptx::commit_copies();
+  }
+
+  DEVICE void await(int lap) const {
+    ptx::wait_for_copies<larger(STAGES - 2, 0)>();
+    ptx::sync_block();  // this lap has landed, and every warp has left the stage that is refilled next
+    if (STAGES > 1) copy(lap + STAGES - 1);
+  }
+};

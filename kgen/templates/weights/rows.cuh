@@ -1,0 +1,23 @@
+// Loader: row-major weights. Lane t of a quad takes words 4 t to 4 t + 3 of each segment.
+struct RowWords {
+  Chunk segments[SEGMENTS];
+
+  DEVICE void fetch(const u8* codes, int channel, int block, int t) {
+    const u8* row = codes + i64(channel) * WEIGHT_ROW_BYTES;
+#pragma unroll
+    for (int s = 0; s < SEGMENTS; ++s) {
+      const int offset = block * BLOCK_BYTES + 64 * s + 16 * t;
+      const bool inside = WEIGHT_ROW_BYTES % BLOCK_BYTES == 0 || offset < WEIGHT_ROW_BYTES;
+      if (!WEIGHTS_ALIGNED) segments[s] = gather_chunk<WEIGHT_ROW_BYTES>(row, offset);
+      else segments[s] = inside ? ptx::load_once(row + offset) : Chunk{};
+    }
+  }
+
+  // Word 4 t + i of a field.
+  DEVICE u32 operand(const Decoder& decode, int field, int i, Group group) const {
+    u32 words[SEGMENTS];
+#pragma unroll
+    for (int s = 0; s < SEGMENTS; ++s) words[s] = segments[s].words[i];
+    return decode(words, field, group);
+  }
+};

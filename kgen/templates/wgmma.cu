@@ -1,0 +1,82 @@
+{% include "prelude.cuh" %}
+
+{% include "gemm.cuh" %}
+
+// The frame of both Hopper mainloops. Blocks stay resident and walk the tiles. The last warpgroup
+// feeds the others, one warp to a job:
+//
+//   weights ----> ring ---.
+//   tokens -----> ring ---+--> WARPGROUPS consumers, each with ROW_TILES x 64 rows by COLUMNS of sums
+//   factors ----> slot ---'
+//
+// A cluster is either a PAIR of tiles side by side that share their tokens, or one tile SPLIT along K.
+constexpr int WARPGROUPS = {{ spec.warpgroups }};
+constexpr int ROW_TILES = {{ spec.row_tiles }};
+constexpr int COLUMNS = {{ spec.columns }};
+constexpr bool ROWS_ARE_CHANNELS = {{ spec.decodes }};
+constexpr int PAIR = {{ spec.pair }};
+constexpr int SPLIT = {{ spec.split }};
+constexpr int STEP_BLOCKS = {{ spec.blocks }};  // a stage of weights is one step along K
+constexpr int WEIGHT_STAGES = {{ spec.weight_stages }};
+constexpr int BOX_BYTES = {{ spec.box_bytes }};  // the width of one copy of weights, and of its swizzle
+constexpr int STAGE_GROUPS = {{ spec.stage_groups }};  // rows of scales that travel with the weights
+constexpr int STAGE_SLABS = {{ spec.slabs }};  // a stage of tokens, in slabs of 128 bytes of K
+constexpr int TOKEN_STAGES = {{ spec.token_stages }};
+constexpr int STAGING = {{ spec.staging }};  // pieces of output that a warpgroup can stage; 0 stores directly
+constexpr int CONSUMER_REGISTERS = {{ spec.consumer_registers }};
+constexpr int PRODUCER_REGISTERS = {{ spec.producer_registers }};
+
+{% include "wgmma/pipeline.cuh" %}
+
+{% include "wgmma/" ~ spec.mainloop ~ ".cuh" %}
+
+{% include "wgmma/epilogue.cuh" %}
+
+DEVICE void consume(const Params& p, Shared& s, int warp) {
+  if (!p.w.settled) ptx::wait_for_inputs();
+  Mainloop mainloop(p, s, warp);
+  const Epilogue epilogue = {p, s, Finish(p), warp};
+  ptx::wait_for_inputs();
+  Cursor<1> factors;
+  for (Walk walk(p); walk.more(); walk.next()) {
+    Sums sums = {};
+    mainloop.run(sums, walk);
+    ptx::wait(s.factor_ring.full[0], factors.phase);
+    epilogue.store(sums, walk.tile());
+    release(s.factor_ring.empty[0]);
+    factors.advance();
+  }
+  if (STAGING && threadIdx.x % 128 == 0) ptx::wait_for_store_reads();
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.resident }}){% if spec.cluster > 1 %} __cluster_dims__(PAIR * SPLIT, 1, 1){% endif %}
+
+{{ spec.name }}(const __grid_constant__ Params p) {
+  Shared& s = shared<Shared>();
+  const int warp = ptx::shuffle(threadIdx.x / 32, 0);  // tells the compiler that it is uniform
+  const bool leader = threadIdx.x % 32 == 0;
+
+  ptx::launch_dependents();
+  if (warp == WARPS && leader) {
+    ptx::prefetch_map(p.weight_map);
+    ptx::prefetch_map(p.token_map);
+    if (STAGING) ptx::prefetch_map(p.out_map);
+  }
+  if (threadIdx.x == 0) init_barriers(s);
+  ptx::sync_block();
+  if (PAIR > 1) sync_cluster();  // the peer's barriers are ready for this block's copies
+
+  if (warp < WARPS) {
+    if constexpr (CONSUMER_REGISTERS > PRODUCER_REGISTERS) ptx::claim_registers<CONSUMER_REGISTERS>();
+    consume(p, s, warp);
+  } else {
+    if constexpr (CONSUMER_REGISTERS > PRODUCER_REGISTERS) ptx::release_registers<PRODUCER_REGISTERS>();
+    if (warp == WARPS && leader) feed_weights(p, s);
+    if (warp == WARPS + 1 && leader) feed_tokens(p, s);
+    if (warp == WARPS + 2) feed_factors(p, s);
+    if (warp == WARPS + 3) prefetch_first_tile(p);
+    ptx::sync_warp();
+    if (SPLIT > 1) sync_cluster();  // the consumers meet the cluster once, in the epilogue
+  }
+  if (PAIR > 1) sync_cluster();  // the peer may still be signalling this block's barriers
+}

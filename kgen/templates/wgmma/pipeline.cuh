@@ -1,0 +1,184 @@
+constexpr int WARPS = 4 * WARPGROUPS;  // of consumers
+constexpr int STEPS = ceil_div(BLOCKS, STEP_BLOCKS);
+constexpr int STEP_BYTES = STEP_BLOCKS * BLOCK_BYTES;
+constexpr int STEP_SLABS = STEP_BLOCKS * FIELDS / 2;
+constexpr int BOXES = STEP_BYTES / BOX_BYTES;
+constexpr int PIECE_COLUMNS = ROWS_ARE_CHANNELS ? 32 : 64;  // a piece of output is 64 channels wide
+constexpr int PIECE_BYTES = 64 * PIECE_COLUMNS * 2;
+
+using Sums = Sum[ROW_TILES][COLUMNS / 2];
+
+template <int STAGES> struct Ring {
+  Barrier full[STAGES], empty[STAGES];
+
+  DEVICE void init(int writers, int readers) {
+#pragma unroll
+    for (int stage = 0; stage < STAGES; ++stage) {
+      ptx::init_barrier(full[stage], writers);
+      ptx::init_barrier(empty[stage], readers);
+    }
+  }
+};
+
+template <int STAGES> struct Cursor {
+  int stage = 0, phase = 0;
+
+  DEVICE void advance() {
+    if (++stage == STAGES) stage = 0, phase ^= 1;
+  }
+  DEVICE int previous() const { return stage == 0 ? STAGES - 1 : stage - 1; }
+};
+
+struct alignas(8) ChannelFactors { float scale, bias; };
+
+// The swizzled tiles come first: each must start on a multiple of 1024 bytes.
+struct Shared {
+  u8 tokens[TOKEN_STAGES][STAGE_SLABS][TOKENS * 128];
+  u8 weights[WEIGHT_STAGES][BOXES][CHANNELS * BOX_BYTES];
+  alignas(16) u8 staging[larger(WARPGROUPS * STAGING * PIECE_BYTES, 16)];
+  alignas(16) Group groups[STAGE_GROUPS ? WEIGHT_STAGES * STAGE_GROUPS * CHANNELS : 1];
+  alignas(16) float token_factors[TOKENS];
+  ChannelFactors channel_factors[CHANNELS];
+  Ring<WEIGHT_STAGES> weight_ring;
+  Ring<TOKEN_STAGES> token_ring;
+  Ring<1> factor_ring;
+  Barrier inbox_full;
+};
+
+DEVICE void init_barriers(Shared& s) {
+  s.weight_ring.init(1, WARPS);
+  s.token_ring.init(1, WARPS * PAIR);
+  s.factor_ring.init(32, WARPS);
+  ptx::init_barrier(s.inbox_full, 1);
+  ptx::fence_barrier_init();
+}
+
+DEVICE void sync_cluster() {
+  ptx::cluster_arrive();
+  ptx::cluster_wait();
+}
+
+// A consumer warp is done with a stage. FEEDERS blocks write to it, and each is told.
+template <int FEEDERS = 1> DEVICE void release(Barrier& empty) {
+  ptx::sync_warp();
+  const int lane = threadIdx.x % 32;
+  if (FEEDERS == 1 && lane == 0) ptx::arrive(empty);
+  if (FEEDERS > 1 && lane < FEEDERS) ptx::arrive_in(lane, empty);
+}
+
+// Where byte `column` of `row` lies in a tile whose rows are WIDTH bytes, as the copy engine swizzles it.
+template <int WIDTH> DEVICE int swizzled(int row, int column) {
+  return row * WIDTH + (column ^ (row * WIDTH / 128 % (WIDTH / 16) * 16));
+}
+
+// How wgmma finds a tile with rows of 128 bytes. Adding 2 moves 32 bytes along K.
+DEVICE u64 descriptor(const void* tile) {
+  constexpr u64 SWIZZLE_128 = 1ull << 62, EIGHT_ROWS_APART = u64(1024 >> 4) << 32;
+  return SWIZZLE_128 | EIGHT_ROWS_APART | (ptx::shared_address(tile) & 0x3FFFF) >> 4;
+}
+
+template <class T, int COUNT> DEVICE void pin_all(T (&registers)[COUNT]) {
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) {
+    if constexpr (sizeof(T) > 4) pin_all(registers[i]);
+    else ptx::pin(registers[i]);
+  }
+}
+
+// This block's tiles, and its steps along K in each. Every warp walks them alike.
+struct Walk {
+  int m, index, count, first_step, end_step;
+
+  DEVICE explicit Walk(const Params& p)
+      : m(p.m), index(blockIdx.x / (PAIR * SPLIT)), count(ceil_div(p.m, TOKENS) * ceil_div(N, PAIR * CHANNELS)),
+        first_step(blockIdx.x % SPLIT * STEPS / SPLIT), end_step((blockIdx.x % SPLIT + 1) * STEPS / SPLIT) {}
+
+  DEVICE bool more() const { return index < count; }
+  // A split cluster sums in the rings' memory, so it takes one tile only.
+  DEVICE void next() { index = SPLIT > 1 ? count : index + gridDim.x / PAIR; }
+  DEVICE Tile tile() const {
+    const Tile first = tile_at<PAIR * CHANNELS>(index, m);
+    return {first.token, first.channel + int(blockIdx.x % PAIR) * CHANNELS};
+  }
+};
+
+DEVICE void feed_weights(const Params& p, Shared& s) {
+  constexpr int PITCH = ceil_div(N, 4) * 4;
+  if (!p.w.settled) ptx::wait_for_inputs();
+  Cursor<WEIGHT_STAGES> at;
+  for (Walk walk(p); walk.more(); walk.next()) {
+    const int channel = walk.tile().channel;
+    const int group_bytes = larger(smaller(CHANNELS, PITCH - channel), 0) * sizeof(Group);
+#pragma unroll 1
+    for (int step = walk.first_step; step < walk.end_step; ++step, at.advance()) {
+      Barrier& full = s.weight_ring.full[at.stage];
+      ptx::wait(s.weight_ring.empty[at.stage], at.phase ^ 1);
+      ptx::arrive_expecting(full, sizeof(s.weights[0]) + STAGE_GROUPS * group_bytes);
+#pragma unroll
+      for (int box = 0; box < BOXES; ++box)
+        ptx::load_box(s.weights[at.stage][box], p.weight_map, step * STEP_BYTES + box * BOX_BYTES, channel, full);
+#pragma unroll 1
+      for (int i = 0; i < STAGE_GROUPS && group_bytes > 0; ++i) {
+        const i64 group = group_at(step * STEP_BLOCKS * BLOCK_K + i * GROUP_K);
+        ptx::load_bytes(&s.groups[(at.stage * STAGE_GROUPS + i) * CHANNELS],
+                        p.w.scales.data + (group * PITCH + channel) * sizeof(Group), group_bytes, full);
+      }
+    }
+  }
+}
+
+// In a pair, each block fetches half of the tokens for both.
+DEVICE void feed_tokens(const Params& p, Shared& s) {
+  const int first_row = blockIdx.x % PAIR * (TOKENS / PAIR);
+  ptx::wait_for_inputs();
+  Cursor<TOKEN_STAGES> at;
+  for (Walk walk(p); walk.more(); walk.next()) {
+    const int token = walk.tile().token + first_row;
+#pragma unroll 1
+    for (int slab = walk.first_step * STEP_SLABS; slab < walk.end_step * STEP_SLABS; slab += STAGE_SLABS, at.advance()) {
+      Barrier& full = s.token_ring.full[at.stage];
+      ptx::wait(s.token_ring.empty[at.stage], at.phase ^ 1);
+      ptx::arrive_expecting(full, sizeof(s.tokens[0]));
+#pragma unroll
+      for (int i = 0; i < STAGE_SLABS; ++i) {
+        u8* to = s.tokens[at.stage][i] + first_row * 128;
+        if (PAIR > 1) ptx::multicast_box(to, p.token_map, (slab + i) * 128, token, full, (1 << PAIR) - 1);
+        else ptx::load_box(to, p.token_map, (slab + i) * 128, token, full);
+      }
+    }
+  }
+}
+
+// Gathers what the epilogue multiplies by and adds, while the mainloop runs.
+DEVICE void feed_factors(const Params& p, Shared& s) {
+  const int lane = threadIdx.x % 32;
+  ptx::wait_for_inputs();
+  Cursor<1> at;
+  for (Walk walk(p); walk.more(); walk.next(), at.advance()) {
+    const Tile tile = walk.tile();
+    ptx::wait(s.factor_ring.empty[0], at.phase ^ 1);
+#pragma unroll 2
+    for (int i = lane; i < larger(TOKENS, CHANNELS); i += 32) {
+      const int channel = smaller(tile.channel + i, N - 1);
+      const auto scale = Finish::CHANNELS_SCALED ? p.w.scales.fetch(Finish::scale_index(channel)) : Strided::Pending{};
+      const auto bias = p.bias.fetch(channel);
+      const auto token = TOKENS_SCALED ? p.token_scales.fetch(smaller(tile.token + i, p.m - 1)) : Strided::Pending{};
+      if (i < CHANNELS) s.channel_factors[i] = {scale.value(), bias.value()};
+      if (i < TOKENS) s.token_factors[i] = token.value();
+    }
+    ptx::arrive(s.factor_ring.full[0]);
+  }
+}
+
+// Starts DRAM on what the ring cannot hold, or may not load, before the inputs are ready.
+DEVICE void prefetch_first_tile(const Params& p) {
+  const Walk walk(p);
+  const Tile tile = walk.tile();
+  const int first_step = walk.first_step + (p.w.settled ? WEIGHT_STAGES : 0);
+  if (tile.token > 0) return;
+  for (int channel = tile.channel + threadIdx.x % 32; channel < smaller(tile.channel + CHANNELS, N); channel += 32) {
+    prefetch_weights(p, channel, first_step * STEP_BYTES, walk.end_step * STEP_BYTES);
+    if (Finish::CHANNELS_SCALED) p.w.scales.prefetch(Finish::scale_index(channel));
+    p.bias.prefetch(channel);
+  }
+}

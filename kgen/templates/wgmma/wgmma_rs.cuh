@@ -1,0 +1,96 @@
+// The register mainloop: weights are decoded into registers as operand A, and tokens are operand B.
+// While one batch of fields is in the tensor cores, the next is decoded into a second set of registers.
+constexpr int BATCH_FIELDS = {{ spec.batch_fields }};
+static_assert(STEP_BLOCKS * FIELDS / BATCH_FIELDS % 2 == 0, "the two sets must alternate across steps too");
+
+struct Mainloop {
+  Shared& s;
+  const Decoder decode;
+  const int first_row;  // of this warp's 16 in the first tile
+  Cursor<WEIGHT_STAGES> weights;
+  Cursor<TOKEN_STAGES> tokens;
+
+  // Indexed by tile, by half of the segment, and by wgmma's register: rows g and g + 8 of two chunks.
+  using Words = u32[ROW_TILES][2][4][SEGMENTS];
+  using Operands = u32[ROW_TILES][2 * BATCH_FIELDS][4];
+
+  DEVICE Mainloop(const Params& p, Shared& s, int warp)
+      : s(s), decode(p.w), first_row(warp / 4 * ROW_TILES * 64 + warp % 4 * 16) {}
+
+  DEVICE void load_block(Words& words, int block) const {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int tile = 0; tile < ROW_TILES; ++tile)
+#pragma unroll
+      for (int half = 0; half < 2 * SEGMENTS; ++half) {
+        const int byte = block * BLOCK_BYTES + 32 * half;
+        const int at = swizzled<BOX_BYTES>(first_row + lane % 16, byte % BOX_BYTES + lane / 16 * 16);
+        u32 loaded[4];
+        ptx::load_matrices(loaded, s.weights[weights.stage][byte / BOX_BYTES] + tile * 64 * BOX_BYTES + at);
+#pragma unroll
+        for (int r = 0; r < 4; ++r) words[tile][half % 2][r][half / 2] = loaded[r];
+      }
+  }
+
+  DEVICE void load_groups(Group (&groups)[ROW_TILES][2], int group) const {
+    const Group* row = &s.groups[(weights.stage * STAGE_GROUPS + group) * CHANNELS + first_row + threadIdx.x % 32 / 4];
+#pragma unroll
+    for (int i = 0; i < 2 * ROW_TILES; ++i) groups[i / 2][i % 2] = row[i / 2 * 64 + i % 2 * 8];
+  }
+
+  // `field` counts from the start of the step.
+  DEVICE void decode_batch(Operands& a, const Words& words, Group (&groups)[ROW_TILES][2], int field) const {
+#pragma unroll
+    for (int f = 0; f < BATCH_FIELDS; ++f) {
+      const int k = (field + f) * FIELD_K;
+      if constexpr (STAGE_GROUPS > 0)
+        if (k % GROUP_K == 0 && k / GROUP_K < STAGE_GROUPS) load_groups(groups, k / GROUP_K);
+#pragma unroll
+      for (int tile = 0; tile < ROW_TILES; ++tile)
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+          const Group group = groups[tile][i % 2];
+          a[tile][2 * f + i / 4][i % 4] = scale_operand(decode(words[tile][i / 4][i % 4], (field + f) % FIELDS, group), group);
+        }
+    }
+  }
+
+  DEVICE void multiply_batch(Sums& sums, Operands& a, int field) const {
+    const u64 b = descriptor(s.tokens[tokens.stage]) + (field / 2 % STAGE_SLABS * TOKENS * 128 + field % 2 * 64) / 16;
+    pin_all(a);
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int half = 0; half < 2 * BATCH_FIELDS; ++half)
+#pragma unroll
+      for (int tile = 0; tile < ROW_TILES; ++tile) ptx::wgmma<Operand>(sums[tile], a[tile][half], b + 2 * half, true);
+    ptx::wgmma_commit();
+  }
+
+  DEVICE void run(Sums& sums, const Walk& walk) {
+    constexpr int STAGE_FIELDS = 2 * STAGE_SLABS;
+    Operands a[2];
+    pin_all(sums);
+#pragma unroll 1
+    for (int step = walk.first_step; step < walk.end_step; ++step) {
+      Words words;
+      Group groups[ROW_TILES][2] = {};
+      ptx::wait(s.weight_ring.full[weights.stage], weights.phase);
+#pragma unroll
+      for (int field = 0; field < STEP_BLOCKS * FIELDS; field += BATCH_FIELDS) {
+        if (field % FIELDS == 0) load_block(words, field / FIELDS);
+        decode_batch(a[field / BATCH_FIELDS % 2], words, groups, field);
+        if (field % STAGE_FIELDS == 0) ptx::wait(s.token_ring.full[tokens.stage], tokens.phase);
+        multiply_batch(sums, a[field / BATCH_FIELDS % 2], field);
+        if (field + BATCH_FIELDS == STEP_BLOCKS * FIELDS) release(s.weight_ring.empty[weights.stage]);
+        ptx::wgmma_wait<1>();  // the batch before is done: its registers are free, and perhaps its tokens
+        if (field % STAGE_FIELDS == 0 && (field > 0 || step > walk.first_step))
+          release<PAIR>(s.token_ring.empty[tokens.previous()]);
+        if ((field + BATCH_FIELDS) % STAGE_FIELDS == 0) tokens.advance();
+      }
+      weights.advance();
+    }
+    ptx::wgmma_wait<0>();
+    pin_all(sums);
+    release<PAIR>(s.token_ring.empty[tokens.previous()]);
+  }
+};
