@@ -47,6 +47,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) {{ spec.name }}(const __gr
 #pragma unroll
     for (int part = 0; part < PER_WORD; ++part)
       word |= PACKED ? (values[PER_WORD * i + part] >> 23 & 0xFF) << 8 * part : values[i];
-    if (top + lane < p.pitch && first + i < words) out[i64(i) * p.pitch] = word;
+    if (top + lane < p.rows && first + i < words) out[i64(i) * p.pitch] = word;
   }
 }

@@ -4,6 +4,8 @@ DEVICE u8* shared_memory() {
 }
 DEVICE u32 shared_address(const void* p) { return u32(__cvta_generic_to_shared(p)); }
 
+DEVICE int opaque_zero() { return threadIdx.y; }  // blocks are one-dimensional
+
 DEVICE void sync_block() { __syncthreads(); }
 DEVICE void sync_warp() { __syncwarp(); }
 DEVICE int shuffle(int value, int lane) { return __shfl_sync(~0u, value, lane); }
@@ -35,6 +37,12 @@ DEVICE u32 prmt(u32 a, u32 b, u32 selector) {
 template <int TABLE> DEVICE u32 lop3(u32 a, u32 b, u32 c) {
   u32 d;
   asm("lop3.b32 %0, %1, %2, %3, %4;" : "=r"(d) : "r"(a), "r"(b), "r"(c), "n"(TABLE));
+  return d;
+}
+// x >> 16, as a dot product: shifts would share a pipe with prmt, and decoding is bound by that pipe.
+DEVICE u32 high_half(u32 x) {
+  u32 d;
+  asm("dp2a.lo.u32.u32 %0, %1, 0x100, 0;" : "=r"(d) : "r"(x));
   return d;
 }
 

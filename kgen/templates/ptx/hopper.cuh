@@ -86,13 +86,14 @@ DEVICE void load_matrices(u32 (&d)[4], const void* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {{ operands(0, 4) }}, [%4];"
                : {{ constraints("=r", "d", 4) }} : "r"(shared_address(row)) : "memory");
 }
+// No memory clobber, so that loads can move past it. It keeps its order with the fences, which are volatile.
 template <bool TRANSPOSED> DEVICE void store_matrices(void* row, const u32 (&a)[4]) {
   if constexpr (TRANSPOSED)
     asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {{ operands(1, 4) }};"
-                 :: "r"(shared_address(row)), {{ constraints("r", "a", 4) }} : "memory");
+                 :: "r"(shared_address(row)), {{ constraints("r", "a", 4) }});
   else
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {{ operands(1, 4) }};"
-                 :: "r"(shared_address(row)), {{ constraints("r", "a", 4) }} : "memory");
+                 :: "r"(shared_address(row)), {{ constraints("r", "a", 4) }});
 }
 
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

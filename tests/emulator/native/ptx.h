@@ -25,6 +25,8 @@ template <class T> WRAPPER void pin(T&) {}
 template <int COUNT> WRAPPER void release_registers() {}
 template <int COUNT> WRAPPER void claim_registers() {}
 
+WRAPPER int opaque_zero() { return 0; }
+WRAPPER u32 high_half(u32 x) { return x >> 16; }
 WRAPPER u32 as_bits(float x) { return __builtin_bit_cast(u32, x); }
 WRAPPER float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 WRAPPER float to_float(float x) { return x; }
