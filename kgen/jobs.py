@@ -89,6 +89,10 @@ def target_folder(cache_dir: Path | None) -> Path:
     return Path(os.path.expanduser(folder)).absolute()
 
 
+def is_cached(program: Program, folder: Path, driver_version: int | None = None) -> bool:
+    return _Target(folder, driver_version).result(program) is not None
+
+
 def _check_writable(folder: Path) -> None:
     try:
         entry.make_private(folder)

@@ -15,6 +15,7 @@ from kgen.render import render
 from kgen.runtime import select
 from kgen.runtime.arguments import NOTHING, Weights, aligned_rows, output_pitch, overlaps, strided
 from kgen.runtime.driver import Gpu
+from kgen.runtime.usage import needed
 from kgen.spec import MmaSpec, Spec
 
 TORCH_TYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
@@ -32,7 +33,8 @@ class Gemm:
         layer = spec.layer
         self.spec = spec
         self.takes_floats = select.takes_floats(spec)
-        self._launch, self._tensor_map = gpu.load(render(spec)), gpu.tensor_map
+        with needed(layer):
+            self._launch, self._tensor_map = gpu.load(render(spec)), gpu.tensor_map
         self._n, self._out_dtype, self._grouped = layer.n, TORCH_TYPES[layer.out_dtype], layer.tokens_grouped
         self._out_alignment = 16 if spec.staging else FLOAT_BYTES[layer.out_dtype]
         self._tokens, self._operand_bytes = spec.tokens, layer.operand_row_bytes
@@ -53,7 +55,8 @@ class Gemm:
         self._expand = None
         if layer.preparation == "expand" and not spec.fused:
             expand = ExpandSpec(layer.arch, layer.k)
-            self._expand = gpu.load(render(expand)), expand.rows
+            with needed(layer):
+                self._expand = gpu.load(render(expand)), expand.rows
 
     def __call__(
         self,

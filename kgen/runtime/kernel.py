@@ -12,6 +12,7 @@ from kgen.layer import Layer
 from kgen.program import checked_arch
 from kgen.render import render
 from kgen.runtime import cache, select
+from kgen.runtime.usage import needed
 from kgen.space import TYPICAL_SMS
 from kgen.spec import Spec
 
@@ -32,8 +33,9 @@ class Kernel:
     def __init__(self, layer: Layer, m: int, gpu: Gpu | None, spec: Spec | None) -> None:
         self._layer, self._m, self._gpu, self._override = layer, m, gpu, spec
         self._spec = self._choose(floats=True)
-        for kernel in select.kernels_for(self._spec, floats=True):
-            (gpu.load if gpu else cache.cubin)(render(kernel))
+        with needed(spec or layer):
+            for kernel in select.kernels_for(self._spec, floats=True):
+                (gpu.load if gpu else cache.cubin)(render(kernel))
 
     def _choose(self, floats: bool) -> Spec:
         if self._override:

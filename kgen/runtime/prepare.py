@@ -12,6 +12,7 @@ from kgen.preparations import QuantizeSpec, RotateSpec
 from kgen.render import Renderable, render
 from kgen.runtime.arguments import aligned_rows
 from kgen.runtime.driver import Gpu, Launch
+from kgen.runtime.usage import needed
 
 _QUANTIZE = struct.Struct("QqQQqq")
 _ROTATE = struct.Struct("QqQQQQQff")
@@ -31,7 +32,8 @@ class Launcher:
 
     @cached_property
     def _launch(self) -> Launch:
-        return self._gpu.load(render(self._spec))
+        with needed(self._spec):
+            return self._gpu.load(render(self._spec))
 
 
 class Quantizer(Launcher):

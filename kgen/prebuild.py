@@ -1,0 +1,138 @@
+"""Compile every kernel that some layers will need, ahead of time. No GPU is needed."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from itertools import product
+from pathlib import Path
+
+from kgen import jobs, manifest
+from kgen.commands import exit_status
+from kgen.errors import ArgumentError
+from kgen.formats import MAX_M, checked_size
+from kgen.layer import Layer
+from kgen.manifest import Need
+from kgen.model_config import ModelConfig
+from kgen.program import ARCHITECTURES, Program, arch_for, checked_arch
+from kgen.render import Renderable, render
+from kgen.runtime import probe, select
+from kgen.spec import Spec
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m kgen.prebuild", description=__doc__, epilog="Options marked * may be repeated."
+    )
+
+    def repeatable(flag: str, metavar: str, help: str) -> None:
+        parser.add_argument(flag, action="append", default=[], metavar=metavar, help=f"* {help}")
+
+    repeatable("--scheme", "SCHEME", "such as w4a4, or w4a16:group_size=64,symmetric=true")
+    repeatable("--shape", "NxK", "a weight's output and input widths")
+    repeatable("--model", "PATH", "a Hugging Face model's folder, or its config.json")
+    parser.add_argument("--tp", type=int, metavar="RANKS", help="shard the model for tensor parallelism")
+    repeatable("--manifest", "FILE", "what a run with KGEN_RECORD=FILE used")
+    repeatable("--arch", "ARCH", f"{', '.join(ARCHITECTURES)}; by default the manifest's, or this machine's")
+    repeatable("--dtype", "DTYPE", "of input and output; by default the model's, or bfloat16")
+    parser.add_argument("--max-m", type=int, default=MAX_M, metavar="M", help="the most tokens in one call")
+    parser.add_argument("--cache-dir", type=Path, metavar="DIR", help="by default KGEN_CACHE_DIR's")
+    parser.add_argument(
+        "-j", "--jobs", type=int, metavar="N", help="compilers at once; by default one a core"
+    )
+    parser.add_argument("--dry-run", action="store_true", help="list the kernels and compile nothing")
+    return parser
+
+
+def parse_shape(text: str) -> tuple[int, int]:
+    if found := re.fullmatch(r"\s*([0-9]{1,12})\s*[xX×*]\s*([0-9]{1,12})\s*", text):
+        return int(found[1]), int(found[2])
+    raise ArgumentError(f"--shape must be NxK, such as 4096x14336; got {text!r}")
+
+
+def _check_combination(args: argparse.Namespace) -> None:
+    if not (args.shape or args.model or args.manifest):
+        raise ArgumentError("say what to build: --scheme with --shape, or --model, or --manifest")
+    if args.tp is not None and not args.model:
+        raise ArgumentError("--tp needs --model: a --shape or a manifest is already one rank's")
+    if (args.scheme or args.dtype) and not (args.shape or args.model):
+        raise ArgumentError("--scheme and --dtype need --shape or --model: a manifest names its own")
+    if args.shape and not (args.scheme or args.model):
+        raise ArgumentError("--shape needs --scheme")
+
+
+def _layers(args: argparse.Namespace, archs: Sequence[str]) -> Iterator[Layer]:
+    formats, shapes = list(map(manifest.parse_format, args.scheme)), list(map(parse_shape, args.shape))
+    tp = 1 if args.tp is None else checked_size("--tp", args.tp, 1, 1 << 16)
+    models = [ModelConfig.read(Path(os.path.expanduser(path))) for path in args.model]
+    # Beside a model, a shape is one more of its layers.
+    groups = [(formats or each.formats(), each.shapes(tp) + shapes, [each.dtype]) for each in models]
+    for group_formats, group_shapes, dtypes in groups or [(formats, shapes, ["bfloat16"])]:
+        for arch, format, (n, k), dtype in product(archs, group_formats, group_shapes, args.dtype or dtypes):
+            yield Layer(format, n, k, arch, dtype.lower(), dtype.lower())
+
+
+def programs_of(need: Need, max_m: int = MAX_M) -> list[Program]:
+    """Everything that the runtime can load for `need`, on any card of its architecture."""
+    kernels: list[Renderable]
+    if isinstance(need, Spec):
+        kernels = select.kernels_for(need, True) + select.kernels_for(select.for_quantized_input(need), False)
+    elif not isinstance(need, Layer):
+        kernels = [need]
+    elif need.storage == "packed":
+        kernels = select.all_kernels(need, max_m)
+    else:  # a drop-in's layer, whose tokens always arrive quantized
+        specs = select.menu(need, False).up_to(max_m)
+        kernels = [kernel for spec in specs for kernel in select.kernels_for(spec, False)]
+    return list(map(render, dict.fromkeys(kernels)))
+
+
+def _needs(args: argparse.Namespace, machine: probe.Machine) -> list[Need]:
+    archs = [checked_arch(arch.strip().lower()) for arch in args.arch]
+    needs = [need for path in args.manifest for need in manifest.read(Path(os.path.expanduser(path)), archs)]
+    if args.shape or args.model:
+        archs = archs or sorted({arch_for(card.major, card.minor) for card in machine.cards})
+        if not archs:
+            raise ArgumentError(f"there is no GPU here, so give --arch: {', '.join(ARCHITECTURES)}")
+        needs += _layers(args, archs)
+    return list(dict.fromkeys(needs))
+
+
+def _run(args: argparse.Namespace) -> int:
+    start = time.perf_counter()
+    _check_combination(args)
+    max_m, machine = checked_size("--max-m", args.max_m, 1, MAX_M), probe.machine()
+    folder = jobs.target_folder(args.cache_dir)
+    programs = list(
+        dict.fromkeys(each for need in _needs(args, machine) for each in programs_of(need, max_m))
+    )
+    # The cache suits this machine's driver, unless KGEN_NVRTC says that it is meant for another.
+    driver_version = None if os.environ.get("KGEN_NVRTC") or not machine.cards else machine.driver_version
+    if args.dry_run:
+        cached = [jobs.is_cached(each, folder, driver_version) for each in programs]
+        for program, is_cached in zip(programs, cached):
+            print(f"{'cached ' if is_cached else 'missing'}  {program.arch:7} {program.name}")
+        print(f"{len(programs)} kernels: {cached.count(False)} to compile, {sum(cached)} already in {folder}")
+        return 0
+    results = jobs.compile_all(programs, cache_dir=folder, jobs=args.jobs, driver_version=driver_version)
+    failures = [result.failure for result in results if result.failure]
+    for failure in failures:
+        print(f"error: {failure}", file=sys.stderr)
+    found = sum(result.was_cached for result in results)
+    print(
+        f"{len(results)} kernels: {len(results) - found - len(failures)} compiled, {len(failures)} failed,"
+        f" {found} already in {folder} ({time.perf_counter() - start:.1f} s)"
+    )
+    return int(bool(failures))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return exit_status(_run, _parser().parse_args(argv))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
