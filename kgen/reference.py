@@ -144,10 +144,15 @@ def _token_operands(x: torch.Tensor | Activation, layer: PlainLayer) -> torch.Te
     values, scales = x.values.detach().double(), x.scales.detach()
     if x.format.activation_scale == "token":
         return values * scales.unsqueeze(-1)
-    if scales.dtype == torch.int32:
-        exponents = torch.stack([scales >> shift & 0xFF for shift in (0, 8, 16, 24)], dim=-1).flatten(-2)
-        scales = (exponents[..., : ceil_div(k, FP8_BLOCK)] << 23).view(torch.float32)
-    return values * _spread(scales, FP8_BLOCK, k)
+    return values * _spread(block_scales(scales, k), FP8_BLOCK, k)
+
+
+def block_scales(scales: torch.Tensor, k: int) -> torch.Tensor:
+    """float32 [..., ceil(K / 128)], from the same or from packed UE8M0."""
+    if scales.dtype == torch.float32:
+        return scales
+    exponents = torch.stack([scales >> shift & 0xFF for shift in (0, 8, 16, 24)], dim=-1).flatten(-2)
+    return (exponents[..., : ceil_div(k, FP8_BLOCK)] << 23).view(torch.float32)
 
 
 def _weight_operands(layer: PlainLayer, rows: slice) -> torch.Tensor:
@@ -162,7 +167,9 @@ def _weight_operands(layer: PlainLayer, rows: slice) -> torch.Tensor:
     if codes.dtype == torch.int8:
         return values
     if format.weight_scale == "block":
-        return values * _spread(layer.scales.repeat_interleave(FP8_BLOCK, 0)[rows], FP8_BLOCK, k)
+        # DeepGEMM's drop-in may bring a row of scales for every row of the weight.
+        repeats = 1 if len(layer.scales) == len(layer.codes) else FP8_BLOCK
+        return values * _spread(layer.scales.repeat_interleave(repeats, 0)[rows], FP8_BLOCK, k)
     return values * (layer.scales[rows, None] if format.weight_scale == "row" else layer.scales)
 
 

@@ -6,8 +6,9 @@ import torch
 from hypothesis import strategies as st
 from safetensors import safe_open
 
+from kgen import Weight, reference
 from kgen.codes import checked_coding
-from kgen.formats import SCHEMES, Format, scheme_of
+from kgen.formats import SCHEMES, Format, as_format, scheme_of
 from kgen.plain import PlainLayer, code_dtype, scales_shape
 
 DEFAULTS = [Format(scheme) for scheme in SCHEMES]
@@ -71,3 +72,29 @@ def vector(fixtures, case, device="cpu"):
     with safe_open(fixtures / "vectors/kernels.safetensors", "pt") as file:
         keys = [key for key in list(file.keys()) if key.startswith(f"{case}.")]
         return SimpleNamespace(**{key.split(".")[1]: file.get_tensor(key).to(device) for key in keys})
+
+
+def normal(*shape, device="cpu", dtype=torch.bfloat16, seed=0):
+    generator = torch.Generator(device).manual_seed(seed)
+    return torch.randn(shape, generator=generator, device=device, dtype=dtype)
+
+
+def random_weight(format, n, k, device, **options):
+    return Weight._from_plain(random_layer(as_format(format, **options), n, k)).to(device)
+
+
+def assert_matches_reference(y, x, w, bias=None):
+    """Integer schemes give the reference's bits. The rest sum in another order, or break ties otherwise."""
+    expected = reference.linear(x, w._plain(), bias, y.dtype)
+    assert y.shape == expected.shape
+    if scheme_of(w.format).activation == "int8":
+        assert torch.equal(y, expected)
+    else:
+        errors = (y.float() - expected.float()).abs()
+        assert errors.max() <= 0.02 * expected.float().abs().max() and relative_error(y, expected) < 0.006
+
+
+def integers(least, end, *shape, device="cpu", seed=0):
+    """int8 if any can be negative, and otherwise uint8."""
+    dtype, generator = torch.int8 if least < 0 else torch.uint8, torch.Generator(device).manual_seed(seed)
+    return torch.randint(least, end, shape, generator=generator, device=device, dtype=dtype)

@@ -1,0 +1,105 @@
+"""What the drop-ins share: checking a caller's own tensors, and finding the kernels that read them."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from kgen.checks import FLOATS, checked_tensor
+from kgen.errors import ArgumentError, ArgumentTypeError
+from kgen.formats import FP8_BLOCK, MAX_K, MAX_M, MAX_N, SCHEMES, Format
+from kgen.layer import Layer, float_name
+from kgen.render import Renderable, render
+from kgen.runtime import gemm
+from kgen.runtime.driver import Gpu, Launch
+from kgen.runtime.usage import needed
+
+MAX_GRID_ROWS = 65535
+_BLOCK_K = SCHEMES["w8a8"].block_k  # w4a4's and fp8's too
+_FLOAT32 = struct.Struct("f")
+_FLOAT32_MAX = torch.finfo(torch.float32).max
+
+
+def checked_tokens(name: str, value: object, dtypes: Sequence[torch.dtype]) -> torch.Tensor:
+    x = checked_tensor(name, value, dtypes)
+    shape = x.shape
+    if not shape or not 0 < shape[-1] <= MAX_K or x.numel() > MAX_M * shape[-1]:
+        raise ArgumentError(
+            f"{name} must have shape [..., K], with K from 1 to {MAX_K} and at most {MAX_M} rows; "
+            f"got {list(shape)}"
+        )
+    return x
+
+
+def check_channels(name: str, n: int) -> None:
+    if not 0 < n <= MAX_N:
+        raise ArgumentError(f"N of {name} must be from 1 to {MAX_N}; got {n}")
+
+
+def checked_scales(name: str, value: object, shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
+    """A view of this shape. The scales may come as a vector, as a column or row, or as one for all."""
+    scales = checked_tensor(name, value, FLOATS, None, device)
+    given = scales.shape
+    if given == shape:
+        return scales
+    if given == (*shape, 1):
+        return scales.squeeze(-1)
+    if scales.numel() == 1:
+        return scales.reshape(()).expand(shape)
+    count = torch.Size(shape).numel()
+    if given in ((count,), (count, 1), (1, count)):
+        return scales.reshape(shape)
+    raise ArgumentError(f"{name} must have shape {list(shape)} or hold one value; got {list(given)}")
+
+
+def checked_output(
+    name: str, value: object, dtypes: Sequence[torch.dtype], shape: tuple[int, ...], device: torch.device
+) -> torch.Tensor:
+    out = checked_tensor(name, value, dtypes, shape, device)
+    if not out.is_contiguous() and torch._debug_has_internal_overlap(out) == 1:
+        raise ArgumentError(f"{name} must not repeat its elements; got strides {list(out.stride())}")
+    return out
+
+
+def checked_float32(name: str, value: Any) -> float:
+    """The number, rounded to float32."""
+    if isinstance(value, bool) or not hasattr(value, "__float__") or getattr(value, "ndim", None):
+        raise ArgumentTypeError(f"{name} must be a number; got {value!r}")
+    if not abs(value) <= _FLOAT32_MAX:
+        raise ArgumentError(f"{name} must be finite in float32; got {value}")
+    rounded: float = _FLOAT32.unpack(_FLOAT32.pack(value))[0]
+    return rounded
+
+
+def aligned(tensor: torch.Tensor) -> torch.Tensor:
+    """Contiguous from a multiple of 16 bytes: the tensor itself, or a copy for this call."""
+    if tensor.is_contiguous() and not tensor.data_ptr() & 15:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def rows_storage(codes: torch.Tensor, k: int, row_bytes: int) -> str:
+    """Which of layer.STORAGES a dense row-major weight is. Whole blocks share a Weight's own kernels."""
+    if (codes.data_ptr() | row_bytes) & 15:
+        return "bytes"
+    return "rows" if k % _BLOCK_K else "packed"
+
+
+@lru_cache(maxsize=4096)
+def rows_plan(
+    gpu: Gpu, scheme: str, n: int, k: int, storage: str, out_dtype: torch.dtype, scale_rows: int = FP8_BLOCK
+) -> gemm.Plan:
+    out = float_name("the output", out_dtype)
+    layer = Layer(Format(scheme), n, k, gpu.arch, out_dtype=out, storage=storage, scale_rows=scale_rows)
+    return gemm.plan(gpu, layer)
+
+
+@lru_cache(maxsize=4096)
+def helper(gpu: Gpu, kind: Callable[..., Renderable], *options: object) -> Launch:
+    """Launches the kernel of `kind(arch, *options)`. A warm call builds no spec."""
+    with needed(spec := kind(gpu.arch, *options)):
+        return gpu.load(render(spec))

@@ -1,0 +1,73 @@
+"""DeepGEMM's casts to e4m3. Each scale is max(largest magnitude, 1e-4) / 448, or the next power of two."""
+
+from __future__ import annotations
+
+import struct
+from functools import lru_cache
+
+import torch
+
+from kgen import reference
+from kgen.checks import FLOATS, checked_matrix
+from kgen.compat import _borrow
+from kgen.compat._specs import CastTilesSpec
+from kgen.errors import ArgumentTypeError
+from kgen.formats import FP8_BLOCK, Format, ceil_div
+from kgen.layer import float_name
+from kgen.preparations import QuantizeSpec
+from kgen.runtime import prepare
+from kgen.runtime.arguments import aligned_rows
+from kgen.runtime.devices import GPUS
+from kgen.runtime.driver import Gpu
+
+_CAST = struct.Struct("QqQQq")
+
+
+def per_token_cast_to_fp8(x: torch.Tensor, use_ue8m0: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    """e4m3 [..., K], and a float32 scale for each 128 values of a row: [..., ceil(K / 128)]."""
+    gpu = _checked_gpu(x, use_ue8m0)
+    if gpu is None:
+        values, scales = reference.quantize_e4m3(x, FP8_BLOCK, use_ue8m0)
+    else:
+        values, scales = _quantizer(gpu, x.shape[-1], x.dtype, use_ue8m0)(x, row_major=True)
+    return values.contiguous(), scales.contiguous()
+
+
+def per_channel_cast_to_fp8(x: torch.Tensor, use_ue8m0: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    """e4m3 [M, N], and a float32 scale for each 128 values of a column: [ceil(M / 128), N]."""
+    if gpu := _checked_gpu(checked_matrix("x", x, FLOATS, "M, N"), use_ue8m0):
+        return _cast_tiles(gpu, x, use_ue8m0, by_column=True)
+    values, scales = reference.quantize_e4m3(x.T, FP8_BLOCK, use_ue8m0)
+    return values.T.contiguous(), scales.T.contiguous()
+
+
+def per_block_cast_to_fp8(x: torch.Tensor, use_ue8m0: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    """e4m3 [N, K], and a float32 scale for each 128x128 block: [ceil(N / 128), ceil(K / 128)]."""
+    if gpu := _checked_gpu(checked_matrix("x", x, FLOATS, "N, K"), use_ue8m0):
+        return _cast_tiles(gpu, x, use_ue8m0, by_column=False)
+    return reference.quantize_e4m3_blocks(x, use_ue8m0)
+
+
+def _checked_gpu(x: torch.Tensor, use_ue8m0: bool) -> Gpu | None:
+    if not isinstance(use_ue8m0, bool):
+        raise ArgumentTypeError(f"use_ue8m0 must be True or False; got {use_ue8m0!r}")
+    return GPUS[_borrow.checked_tokens("x", x, FLOATS).device]
+
+
+@lru_cache(maxsize=1024)
+def _quantizer(gpu: Gpu, k: int, dtype: torch.dtype, ue8m0: bool) -> prepare.Quantizer:
+    return prepare.quantizer(
+        gpu, QuantizeSpec(gpu.arch, Format("fp8", ue8m0=ue8m0), k, float_name("x", dtype))
+    )
+
+
+def _cast_tiles(gpu: Gpu, x: torch.Tensor, ue8m0: bool, by_column: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    rows, columns = x.shape
+    down, across = ceil_div(rows, FP8_BLOCK), ceil_div(columns, FP8_BLOCK)
+    values = x.new_empty((rows, columns), dtype=torch.float8_e4m3fn)
+    scales = x.new_empty((down, columns if by_column else across), dtype=torch.float32)
+    if rows:
+        launch = _borrow.helper(gpu, CastTilesSpec, columns, float_name("x", x.dtype), ue8m0, by_column)
+        x, address, pitch = aligned_rows(x, rows, columns)
+        launch(down, across, _CAST.pack(address, pitch, values.data_ptr(), scales.data_ptr(), rows))
+    return values, scales

@@ -1,0 +1,117 @@
+"""DeepGEMM's scale layouts. UE8M0 keeps a float's exponent byte alone, so scales must be powers of two."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+
+import torch
+
+from kgen.checks import checked_matrix, checked_tensor
+from kgen.compat import _borrow
+from kgen.compat._specs import PackGroupedScalesSpec, TransposeScalesSpec
+from kgen.errors import ArgumentError, ArgumentTypeError
+from kgen.formats import FP8_BLOCK, ceil_div, checked_size, round_up
+from kgen.plain import in_groups
+from kgen.runtime.devices import GPUS
+
+_TRANSPOSE = struct.Struct("QqqqQ4i")
+_GROUPED = struct.Struct("QqqQQ4i")
+_FLOAT32, _INT32 = (torch.float32,), (torch.int32,)
+_TMA_BYTES = 16
+_MAX_COLUMNS = 1 << 21  # their tiles fit along a grid's y
+_MAX_SCALES = 1 << 30  # so that sizes and tile counts fit an int
+
+
+def get_tma_aligned_size(x: int, element_size: int) -> int:
+    """`x` elements of this size, rounded up to a multiple of 16 bytes."""
+    if element_size not in (1, 2, 4, 8, 16):
+        raise ArgumentError(f"element_size must divide {_TMA_BYTES}; got {element_size!r}")
+    return round_up(x, _TMA_BYTES // element_size)
+
+
+def get_mn_major_tma_aligned_tensor(sf: torch.Tensor) -> torch.Tensor:
+    """float32 [mn, k] or [groups, mn, k] with mn innermost, padded to 16 bytes: `sf` itself if it is so."""
+    *batch, rows, columns = _checked_scales(sf).shape
+    if sf.stride() == _mn_major_strides(batch, rows, columns) and not sf.data_ptr() % _TMA_BYTES:
+        return sf
+    return _transposed(sf, packed=False)
+
+
+def get_mn_major_tma_aligned_packed_ue8m0_tensor(sf: torch.Tensor) -> torch.Tensor:
+    """The same layout in int32 [..., mn, ceil(k / 4)], each word holding four exponent bytes along k."""
+    return _transposed(_checked_scales(sf), packed=True)
+
+
+def get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(
+    sf: torch.Tensor, ks_tensor: torch.Tensor, ks: Sequence[int]
+) -> torch.Tensor:
+    """Packs float32 [sum(ceil(k / 128)), mn] down its columns to int32 [sum(ceil(k / 512)), mn].
+
+    Each group of `ks` starts a new word. `ks_tensor` holds the same sizes in int32, on sf's device.
+    """
+    rows, columns = _checked_scales(checked_matrix("sf", sf, _FLOAT32, "k / 128, mn")).shape
+    if not isinstance(ks, list | tuple):
+        raise ArgumentTypeError(f"ks must be a list of integers; got {type(ks).__name__}")
+    if not all(type(k) is int and k >= 0 for k in ks):
+        ks = [checked_size("each of ks", k, 0, (1 << 31) - 1) for k in ks]
+    checked_tensor("ks_tensor", ks_tensor, _INT32, (len(ks),), sf.device)
+    heights = [-(-k // FP8_BLOCK) for k in ks]
+    if sum(heights) != rows:
+        raise ArgumentError(f"sf must have shape [{sum(heights)}, mn] for these ks; got {list(sf.shape)}")
+
+    words = sum([-(-height // 4) for height in heights])
+    out = sf.new_empty((words, columns), dtype=torch.int32)
+    if not words * columns:
+        return out
+    gpu = GPUS[sf.device]
+    if gpu is None:
+        return torch.cat([_exponent_words(group.T).T for group in sf.split(heights)], out=out)
+    pointers = ks_tensor.data_ptr(), out.data_ptr()
+    packed = _GROUPED.pack(
+        sf.data_ptr(), *sf.stride(), *pointers, len(ks), rows, columns, ks_tensor.stride(0)
+    )
+    across = ceil_div(columns, PackGroupedScalesSpec.tile_columns)
+    _borrow.helper(gpu, PackGroupedScalesSpec)(words, across, packed)
+    return out
+
+
+def _checked_scales(sf: torch.Tensor) -> torch.Tensor:
+    shape = checked_tensor("sf", sf, _FLOAT32).shape
+    if len(shape) not in (2, 3):
+        raise ArgumentError(f"sf must have two or three dimensions; got shape {list(shape)}")
+    if shape[-1] > _MAX_COLUMNS or sf.numel() > _MAX_SCALES:
+        raise ArgumentError(
+            f"sf must have at most {_MAX_COLUMNS} columns and {_MAX_SCALES} values; got shape {list(shape)}"
+        )
+    return sf
+
+
+def _mn_major_strides(batch: list[int], rows: int, words: int) -> tuple[int, ...]:
+    pitch = round_up(rows, _TMA_BYTES // 4)
+    return (words * pitch, 1, pitch) if batch else (1, pitch)
+
+
+def _transposed(sf: torch.Tensor, packed: bool) -> torch.Tensor:
+    *batch, rows, columns = sf.shape
+    words, dtype = (ceil_div(columns, 4), torch.int32) if packed else (columns, torch.float32)
+    strides = _mn_major_strides(batch, rows, words)
+    out = sf.new_empty_strided((*batch, rows, words), strides, dtype=dtype)
+    gpu = GPUS[sf.device]
+    if gpu is None:
+        return out.copy_(_exponent_words(sf) if packed else sf.detach())
+    if sf.numel():
+        source = (0, *sf.stride())[-3:]
+        staged = columns > 1 and source[2] < source[1]
+        down = ceil_div(rows, TransposeScalesSpec.tile_rows)
+        _borrow.helper(gpu, TransposeScalesSpec, packed, staged)(
+            down * batch[0] if batch else down,
+            ceil_div(columns, TransposeScalesSpec.tile_columns),
+            _TRANSPOSE.pack(sf.data_ptr(), *source, out.data_ptr(), rows, columns, strides[-1], down),
+        )
+    return out
+
+
+def _exponent_words(sf: torch.Tensor) -> torch.Tensor:
+    a, b, c, d = in_groups(sf.detach().view(torch.int32) >> 23 & 0xFF, 4).unbind(-1)
+    return a | b << 8 | c << 16 | d << 24

@@ -1,0 +1,109 @@
+"""BitNet's W2A8 GPU kernel, and its weight layout: tiles of 16 rows by 32 weights."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import torch
+
+from kgen import reference
+from kgen.activation import Activation
+from kgen.checks import FLOATS, INTEGERS, check_range, checked_matrix, checked_tensor
+from kgen.compat import _borrow, _specs
+from kgen.errors import ArgumentError, ArgumentTypeError
+from kgen.formats import Format, checked_size
+from kgen.layer import float_name
+from kgen.plain import PlainLayer
+from kgen.runtime import arguments, gemm
+from kgen.runtime.devices import GPUS
+from kgen.runtime.driver import Gpu
+
+__all__ = ["bitnet_int8xint2_linear", "convert_weight_int8_to_int2"]
+
+_INT8, _BYTES = (torch.int8,), (torch.int8, torch.uint8)
+_OFFSET = 2
+# A matrix splits as (row tile, row half, row in half, K tile, K half, pair of bits, byte). In memory the
+# axes come in this order.
+_STORED_ORDER = (0, 3, 1, 4, 2, 6, 5)
+
+
+def convert_weight_int8_to_int2(weight: torch.Tensor) -> torch.Tensor:
+    """Packs [N, K] integers from -2 to 1 as int8 [N, K / 4], on the same device."""
+    n, k = checked_matrix("weight", weight, INTEGERS, "N, K").shape
+    _check_tiles("weight", n, k)
+    check_range("weight", weight, -2, 1)
+    split = (weight + _OFFSET).to(torch.uint8).reshape(n // 16, 2, 8, k // 32, 2, 4, 4)
+    a, b, c, d = split.permute(_STORED_ORDER).unbind(-1)
+    return (a | b << 2 | c << 4 | d << 6).reshape(n, k // 4).contiguous().view(torch.int8)
+
+
+def _unpacked(packed: torch.Tensor) -> torch.Tensor:
+    n, k = packed.shape[0], 4 * packed.shape[1]
+    stored = packed.reshape(n // 16, k // 32, 2, 2, 8, 4)
+    pairs = torch.stack([stored >> shift & 3 for shift in (0, 2, 4, 6)], dim=-1)
+    return pairs.movedim(tuple(range(7)), _STORED_ORDER).reshape(n, k).to(torch.int8) - _OFFSET
+
+
+def bitnet_int8xint2_linear(
+    input0: torch.Tensor,
+    input1: torch.Tensor,
+    s: torch.Tensor,
+    ws: torch.Tensor,
+    ret: torch.Tensor | None = None,
+    *,
+    parts: Sequence[int] | None = None,
+) -> torch.Tensor:
+    """`(input0 @ W.T) / s * ws[part]`, for int8 tokens [..., K] and a packed weight [N, K / 4].
+
+    `s` holds a scale for each token, or one for all. `parts` lists the counts of rows that share each of
+    `ws`; by default they are the original kernel's equal parts. The result is `ret`, or else bfloat16.
+    """
+    _borrow.checked_tokens("input0", input0, _INT8)
+    device, tokens, k = input0.device, input0.shape[:-1], input0.shape[-1]
+    stored = checked_tensor("input1", input1, _BYTES, None, device).shape
+    if len(stored) != 2 or 4 * stored[1] != k:
+        raise ArgumentError(f"input1 must have shape [N, K / 4] with K = {k}; got {list(stored)}")
+    n = stored[0]
+    _check_tiles("input1", n, k)
+    parts = _specs.bitnet_parts(n, k) if parts is None else _checked_parts(parts, n)
+    s = _borrow.checked_scales("s", s, tokens, device)
+    if checked_tensor("ws", ws, FLOATS, None, device).dim() != 1:
+        ws = ws.flatten()
+    if ws.numel() < len(parts):
+        raise ArgumentError(f"ws must hold a scale for each of the parts {list(parts)}; got {ws.numel()}")
+    out_dtype = torch.bfloat16
+    if ret is not None:
+        out_dtype = _borrow.checked_output("ret", ret, FLOATS, (*tokens, n), device).dtype
+
+    gpu = GPUS[device]
+    if gpu is None:
+        layer = PlainLayer(Format("w2a8"), _unpacked(input1), torch.ones(n, dtype=torch.float32))
+        x = Activation(input0, torch.ones(tokens, dtype=torch.float32), layer.format, torch.float32)
+        by_row = ws[: len(parts)].float().repeat_interleave(torch.tensor(parts))
+        y = (reference.linear(x, layer) / s.float().unsqueeze(-1) * by_row).detach()
+        return y.to(out_dtype) if ret is None else ret.copy_(y)
+    weights = arguments.weights(_borrow.aligned(input1), ws)
+    return _plan(gpu, parts, k, out_dtype).multiply(weights, input0, s, None, ret)
+
+
+@lru_cache(maxsize=1024)
+def _plan(gpu: Gpu, parts: tuple[int, ...], k: int, out_dtype: torch.dtype) -> gemm.Plan:
+    return gemm.plan(gpu, _specs.bitnet_layer(gpu.arch, parts, k, float_name("ret", out_dtype)))
+
+
+def _check_tiles(name: str, n: int, k: int) -> None:
+    if n % 16 or k % 32 or not n * k:
+        raise ArgumentError(
+            f"{name} must fill BitNet's tiles, with N a positive multiple of 16 and K of 32; "
+            f"got N = {n} and K = {k}"
+        )
+
+
+def _checked_parts(parts: Sequence[int], n: int) -> tuple[int, ...]:
+    if not isinstance(parts, list | tuple):
+        raise ArgumentTypeError(f"parts must be a list of row counts; got {parts!r}")
+    counts = tuple([checked_size("each of parts", count, 1, n) for count in parts])
+    if sum(counts) != n:
+        raise ArgumentError(f"parts must add up to N = {n}; got {list(counts)}")
+    return counts

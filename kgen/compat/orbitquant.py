@@ -1,0 +1,139 @@
+"""OrbitQuant's W4A4 kernels."""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+
+import torch
+
+from kgen import reference
+from kgen.activation import Activation
+from kgen.checks import FLOATS, check_range, checked_float_type, checked_tensor
+from kgen.compat import _borrow
+from kgen.errors import ArgumentError
+from kgen.formats import MAX_K, MAX_N, Format, checked_size
+from kgen.layer import float_name
+from kgen.plain import Coding, PlainLayer
+from kgen.preparations import RotateSpec
+from kgen.runtime import arguments, prepare
+from kgen.runtime.devices import GPUS
+from kgen.runtime.driver import Gpu
+
+__all__ = ["matmul_packed_w4a4_int8", "quantize_activations_packed_w4"]
+
+_UINT8, _INT8, _FLOAT32 = (torch.uint8,), (torch.int8,), (torch.float32,)
+_INDEX_NAMES = {torch.int32: "int", torch.int64: "i64"}
+_INDICES = tuple(_INDEX_NAMES)
+
+
+def matmul_packed_w4a4_int8(
+    packed_activations: torch.Tensor,
+    packed_weight_indices: torch.Tensor,
+    token_norms: torch.Tensor,
+    row_norms: torch.Tensor,
+    activation_codes: torch.Tensor,
+    weight_codes: torch.Tensor,
+    *,
+    activation_scale: float,
+    weight_scale: float,
+    out_features: int,
+    in_features: int,
+    bias: torch.Tensor | None = None,
+    output_dtype: torch.dtype = torch.bfloat16,
+    tile_m: object = None,
+    tile_n: object = None,
+    async_packed: object = None,
+) -> torch.Tensor:
+    """Multiplies nibbles [..., K / 2] by a flat row-major weight of nibbles, each through its int8 codebook.
+
+    Even k is the low nibble. kgen picks its own tiles, and ignores `tile_m`, `tile_n` and `async_packed`.
+    """
+    n = checked_size("out_features", out_features, 1, MAX_N)
+    k = checked_size("in_features", in_features, 1, MAX_K)
+    x = _borrow.checked_tokens("packed_activations", packed_activations, _UINT8)
+    device, shape, row_bytes = x.device, x.shape, (k + 1) // 2
+    if shape[-1] != row_bytes:
+        raise ArgumentError(f"packed_activations must have shape [..., {row_bytes}]; got {list(shape)}")
+    w = _weight_rows(packed_weight_indices, n, k, device)
+    token_norms = _borrow.checked_scales("token_norms", token_norms, shape[:-1], device)
+    row_norms = _borrow.checked_scales("row_norms", row_norms, (n,), device)
+    checked_tensor("activation_codes", activation_codes, _INT8, (16,), device)
+    checked_tensor("weight_codes", weight_codes, _INT8, (16,), device)
+    if bias is not None:
+        checked_tensor("bias", bias, FLOATS, (n,), device)
+    checked_float_type("output_dtype", output_dtype)
+    weight_step = _borrow.checked_float32("weight_scale", weight_scale)
+    token_step = _borrow.checked_float32("activation_scale", activation_scale)
+    step = _borrow.checked_float32("weight_scale * activation_scale", weight_step * token_step)
+
+    gpu = GPUS[device]
+    if gpu is None:
+        steps, unused = torch.tensor([weight_step, token_step], dtype=torch.float32), torch.empty(0)
+        coding = Coding(torch.stack((weight_codes, activation_codes)), steps, unused, unused, unused)
+        codes = reference.from_nibbles(w.view(n, row_bytes), k)
+        layer = PlainLayer(Format("w4a4"), codes, row_norms.float(), coding=coding)
+        return reference.linear(Activation(x, token_norms.float(), layer.format, output_dtype), layer, bias)
+    codebooks = _borrow.aligned(weight_codes), _borrow.aligned(activation_codes)
+    plan = _borrow.rows_plan(gpu, "w4a4", n, k, _borrow.rows_storage(w, k, row_bytes), output_dtype)
+    return plan.multiply(arguments.weights(w, row_norms, codebooks, step), x, token_norms, bias)
+
+
+def _weight_rows(value: object, n: int, k: int, device: torch.device) -> torch.Tensor:
+    """The weight with each row starting on a byte, as it already is unless K is odd."""
+    w = checked_tensor("packed_weight_indices", value, _UINT8, None, device)
+    flat, rows = ((n * k + 1) // 2,), (n, (k + 1) // 2)
+    if w.shape == flat:
+        if k % 2:
+            return reference.to_nibbles(reference.from_nibbles(w, n * k).view(n, k)).contiguous()
+    elif w.shape != rows:
+        raise ArgumentError(
+            f"packed_weight_indices must have shape {list(flat)} or {list(rows)}; got {list(w.shape)}"
+        )
+    return w.contiguous()
+
+
+def quantize_activations_packed_w4(
+    x: torch.Tensor,
+    permutation: torch.Tensor,
+    signs: torch.Tensor,
+    boundaries: torch.Tensor,
+    *,
+    eps: float = reference.NORM_EPS,
+    inv_sqrt_block: float,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Normalizes and rotates each token. Returns its nibbles, [..., K / 2], and its float32 norm, [...].
+
+    `inv_sqrt_block` also gives the size of the Hadamard blocks. `boundaries` must ascend.
+    """
+    _borrow.checked_tokens("x", x, FLOATS)
+    device, k = x.device, x.shape[-1]
+    permutation = checked_tensor("permutation", permutation, _INDICES, (k,), device).contiguous()
+    signs = checked_tensor("signs", signs, _INT8, (k,), device).contiguous()
+    boundaries = checked_tensor("boundaries", boundaries, _FLOAT32, (15,), device).contiguous()
+    eps, gain = _borrow.checked_float32("eps", eps), _borrow.checked_float32("inv_sqrt_block", inv_sqrt_block)
+    size = _block_size(gain, k)
+
+    gpu = GPUS[device]
+    if gpu is None:
+        check_range("permutation", permutation, 0, k - 1)
+        codes, norms = reference.quantize_rotated(x, permutation, signs, boundaries, size, gain, eps)
+        return reference.to_nibbles(codes).contiguous(), norms
+    rotate = _rotator(gpu, k, size, x.dtype, permutation.dtype)
+    packed, norms = rotate(x, permutation.data_ptr(), signs.data_ptr(), boundaries.data_ptr(), eps, gain)
+    return packed.contiguous(), norms
+
+
+@lru_cache(maxsize=1024)
+def _block_size(inv_sqrt_block: float, k: int) -> int:
+    for size in (1 << bits for bits in range((k & -k).bit_length())):
+        if math.isclose(inv_sqrt_block, size**-0.5, rel_tol=0.01):
+            return size
+    raise ArgumentError(
+        f"inv_sqrt_block must be 1 / sqrt of a power of two that divides K = {k}; got {inv_sqrt_block}"
+    )
+
+
+@lru_cache(maxsize=1024)
+def _rotator(gpu: Gpu, k: int, size: int, dtype: torch.dtype, index: torch.dtype) -> prepare.Rotator:
+    return prepare.rotator(gpu, RotateSpec(gpu.arch, k, size, float_name("x", dtype), _INDEX_NAMES[index]))
