@@ -35,19 +35,26 @@ def checked_tokens(name: str, value: object, dtypes: Sequence[torch.dtype]) -> t
     return x
 
 
+def geometry(x: torch.Tensor) -> tuple[torch.device, tuple[int, ...], int]:
+    """The device, the leading dimensions and the width."""
+    shape = tuple(x.shape)  # which slices several times faster than a torch.Size
+    return x.device, shape[:-1], shape[-1]
+
+
 def check_channels(name: str, n: int) -> None:
     if not 0 < n <= MAX_N:
         raise ArgumentError(f"N of {name} must be from 1 to {MAX_N}; got {n}")
 
 
 def checked_scales(name: str, value: object, shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
-    """A view of this shape. The scales may come as a vector, as a column or row, or as one for all."""
+    """Scales of this shape, perhaps with a last dimension of 1, which kernels take without a costly view.
+
+    They may also come as a vector, a column or a row, or as one for all.
+    """
     scales = checked_tensor(name, value, FLOATS, None, device)
     given = scales.shape
-    if given == shape:
+    if given == shape or given == (*shape, 1):
         return scales
-    if given == (*shape, 1):
-        return scales.squeeze(-1)
     if scales.numel() == 1:
         return scales.reshape(()).expand(shape)
     count = torch.Size(shape).numel()
@@ -67,12 +74,16 @@ def checked_output(
 
 def checked_float32(name: str, value: Any) -> float:
     """The number, rounded to float32."""
-    if isinstance(value, bool) or not hasattr(value, "__float__") or getattr(value, "ndim", None):
+    if type(value) is not float and not _is_number(value):
         raise ArgumentTypeError(f"{name} must be a number; got {value!r}")
     if not abs(value) <= _FLOAT32_MAX:
         raise ArgumentError(f"{name} must be finite in float32; got {value}")
     rounded: float = _FLOAT32.unpack(_FLOAT32.pack(value))[0]
     return rounded
+
+
+def _is_number(value: object) -> bool:
+    return not isinstance(value, bool) and hasattr(value, "__float__") and not getattr(value, "ndim", None)
 
 
 def aligned(tensor: torch.Tensor) -> torch.Tensor:

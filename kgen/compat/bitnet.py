@@ -60,7 +60,7 @@ def bitnet_int8xint2_linear(
     `ws`; by default they are the original kernel's equal parts. The result is `ret`, or else bfloat16.
     """
     _borrow.checked_tokens("input0", input0, _INT8)
-    device, tokens, k = input0.device, input0.shape[:-1], input0.shape[-1]
+    device, tokens, k = _borrow.geometry(input0)
     stored = checked_tensor("input1", input1, _BYTES, None, device).shape
     if len(stored) != 2 or 4 * stored[1] != k:
         raise ArgumentError(f"input1 must have shape [N, K / 4] with K = {k}; got {list(stored)}")
@@ -81,7 +81,7 @@ def bitnet_int8xint2_linear(
         layer = PlainLayer(Format("w2a8"), _unpacked(input1), torch.ones(n, dtype=torch.float32))
         x = Activation(input0, torch.ones(tokens, dtype=torch.float32), layer.format, torch.float32)
         by_row = ws[: len(parts)].float().repeat_interleave(torch.tensor(parts))
-        y = (reference.linear(x, layer) / s.float().unsqueeze(-1) * by_row).detach()
+        y = (reference.linear(x, layer) / s.float().reshape(*tokens, 1) * by_row).detach()
         return y.to(out_dtype) if ret is None else ret.copy_(y)
     weights = arguments.weights(_borrow.aligned(input1), ws)
     return _plan(gpu, parts, k, out_dtype).multiply(weights, input0, s, None, ret)

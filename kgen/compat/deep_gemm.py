@@ -56,15 +56,15 @@ def fp8_gemm_nt(
     """
     (x, x_scales), (w, w_scales) = _checked_pair("a", a), _checked_pair("b", b)
     _borrow.checked_tokens("a[0]", x, _E4M3)
-    device, tokens, k = x.device, x.shape[:-1], x.shape[-1]
+    device, tokens, k = _borrow.geometry(x)
     shape = checked_tensor("b[0]", w, _E4M3, None, device).shape
     if len(shape) != 2 or shape[1] != k:
         raise ArgumentError(f"b[0] must have shape [N, {k}]; got {list(shape)}")
     n = shape[0]
     _borrow.check_channels("b[0]", n)
-    _check_scales("a[1]", x_scales, k, device, tokens)
-    _check_scales("b[1]", w_scales, k, device, (ceil_div(n, FP8_BLOCK),), (n,))
-    scale_rows = FP8_BLOCK if w_scales.shape[0] == ceil_div(n, FP8_BLOCK) else 1
+    blocks = (ceil_div(n, FP8_BLOCK),)
+    _scale_rows("a[1]", x_scales, k, device, tokens)
+    scale_rows = FP8_BLOCK if _scale_rows("b[1]", w_scales, k, device, blocks, (n,)) == blocks else 1
     _borrow.checked_output("d", d, FLOATS, (*tokens, n), device)
 
     gpu = GPUS[device]
@@ -83,11 +83,13 @@ def _checked_pair(name: str, pair: tuple[torch.Tensor, torch.Tensor]) -> tuple[t
     return pair
 
 
-def _check_scales(
-    name: str, scales: torch.Tensor, k: int, device: torch.device, *rows: tuple[int, ...]
-) -> None:
+def _scale_rows(
+    name: str, scales: torch.Tensor, k: int, device: torch.device, *choices: tuple[int, ...]
+) -> tuple[int, ...]:
+    """Checks block scales, and says which of `choices` their leading dimensions are."""
     packed = checked_tensor(name, scales, _SCALES, None, device).dtype == torch.int32
-    shapes = [(*each, ceil_div(k, 4 * FP8_BLOCK if packed else FP8_BLOCK)) for each in rows]
-    if scales.shape not in shapes:
-        expected = " or ".join(str(list(shape)) for shape in shapes)
-        raise ArgumentError(f"{name} of {scales.dtype} must have shape {expected}; got {list(scales.shape)}")
+    shape, columns = tuple(scales.shape), ceil_div(k, 4 * FP8_BLOCK if packed else FP8_BLOCK)
+    if shape[:-1] not in choices or shape[-1:] != (columns,):
+        expected = " or ".join(str([*rows, columns]) for rows in choices)
+        raise ArgumentError(f"{name} of {scales.dtype} must have shape {expected}; got {list(shape)}")
+    return shape[:-1]

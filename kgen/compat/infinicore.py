@@ -49,7 +49,7 @@ def scaled_mm(
     `b` is read in place when it is column-major, and is otherwise transposed on each call.
     """
     _borrow.checked_tokens("a", a, _INT8)
-    device, tokens, k = a.device, a.shape[:-1], a.shape[-1]
+    device, tokens, k = _borrow.geometry(a)
     shape = checked_tensor("b", b, _INT8, None, device).shape
     if len(shape) != 2 or shape[0] != k:
         raise ArgumentError(f"b must have shape [{k}, N]; got {list(shape)}")
@@ -63,7 +63,7 @@ def scaled_mm(
 
     gpu = GPUS[device]
     if gpu is None:
-        layer = PlainLayer(Format("w8a8"), b.T, scale_b.float())
+        layer = PlainLayer(Format("w8a8"), b.T, scale_b.float().flatten())
         return reference.linear(Activation(a, scale_a.float(), layer.format, out_dtype), layer, bias)
     codes = b if b.stride() == (1, k) else b.T.contiguous()
     plan = _borrow.rows_plan(gpu, "w8a8", n, k, _borrow.rows_storage(codes, k, k), out_dtype)

@@ -52,11 +52,11 @@ def matmul_packed_w4a4_int8(
     n = checked_size("out_features", out_features, 1, MAX_N)
     k = checked_size("in_features", in_features, 1, MAX_K)
     x = _borrow.checked_tokens("packed_activations", packed_activations, _UINT8)
-    device, shape, row_bytes = x.device, x.shape, (k + 1) // 2
-    if shape[-1] != row_bytes:
-        raise ArgumentError(f"packed_activations must have shape [..., {row_bytes}]; got {list(shape)}")
+    (device, tokens, width), row_bytes = _borrow.geometry(x), (k + 1) // 2
+    if width != row_bytes:
+        raise ArgumentError(f"packed_activations must have shape [..., {row_bytes}]; got {list(x.shape)}")
     w = _weight_rows(packed_weight_indices, n, k, device)
-    token_norms = _borrow.checked_scales("token_norms", token_norms, shape[:-1], device)
+    token_norms = _borrow.checked_scales("token_norms", token_norms, tokens, device)
     row_norms = _borrow.checked_scales("row_norms", row_norms, (n,), device)
     checked_tensor("activation_codes", activation_codes, _INT8, (16,), device)
     checked_tensor("weight_codes", weight_codes, _INT8, (16,), device)
@@ -72,7 +72,7 @@ def matmul_packed_w4a4_int8(
         steps, unused = torch.tensor([weight_step, token_step], dtype=torch.float32), torch.empty(0)
         coding = Coding(torch.stack((weight_codes, activation_codes)), steps, unused, unused, unused)
         codes = reference.from_nibbles(w.view(n, row_bytes), k)
-        layer = PlainLayer(Format("w4a4"), codes, row_norms.float(), coding=coding)
+        layer = PlainLayer(Format("w4a4"), codes, row_norms.float().flatten(), coding=coding)
         return reference.linear(Activation(x, token_norms.float(), layer.format, output_dtype), layer, bias)
     codebooks = _borrow.aligned(weight_codes), _borrow.aligned(activation_codes)
     plan = _borrow.rows_plan(gpu, "w4a4", n, k, _borrow.rows_storage(w, k, row_bytes), output_dtype)

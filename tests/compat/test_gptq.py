@@ -106,3 +106,16 @@ def test_bad_arguments_are_named(changes, message):
     good = {"vec": torch.ones(5, 128).half(), "mat": mat, "mul": torch.ones(5, 32), "scales": scales}
     with pytest.raises(kgen.KgenError, match=message):
         gptq.vecquant3matmul_faster(**good | {"zeros": zeros, "groupsize": 64, "vec_height": 64} | changes)
+
+
+@pytest.mark.gpu
+def test_a_replayed_graph_sees_a_weight_changed_in_place():
+    mat, scales, zeros, matrix = random_layer(4, 256, 512, 128, "cuda")
+    vec, live = normal(5, 512, dtype=torch.float32, device="cuda"), torch.zeros_like(mat)
+    mul, graph = torch.zeros(5, 256, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(3):  # each call takes over the scratch of the one before
+            run(4, vec, live, mul, scales, zeros, 128)
+    live.copy_(mat)
+    graph.replay()
+    assert relative_error(mul, 3 * vec.double() @ matrix) < 1e-5
