@@ -57,12 +57,12 @@ def _wgmma(layer: Layer, m: int) -> Iterator[Spec]:
     if not serves_wgmma(layer):
         return
     shapes: list[WgmmaRsSpec | WgmmaSsSpec] = []
-    if layer.scheme.decoder != "bytes" or m <= 256:
+    if layer.scheme.decoder != "bytes":
         blocks = (1, 2) if layer.scheme.block_k == 128 and layer.blocks > 1 else (1,)
         stacks = [(1, 1), (2, 1), (3, 1), (2, 2)]
         for (warpgroups, row_tiles), tokens, depth in product(stacks, _token_tiles(_RS_TOKENS, m), blocks):
             shapes.append(WgmmaRsSpec(layer, warpgroups, row_tiles, tokens, blocks=depth))
-    if layer.scheme.decoder == "bytes" and m > 8:
+    else:
         heights = {64: (1, 1), 128: (2, 1), 192: (3, 1), 256: (2, 2)}
         for tokens, channels in product(_token_tiles(tuple(heights), m), _SS_CHANNELS):
             if m <= 256 or channels >= 96:

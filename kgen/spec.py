@@ -108,10 +108,12 @@ class MmaSpec(_Gemm):
         layer, octets = self.layer, ceil_div(self.tokens, 8)
         runs = ceil_div(layer.scheme.block_k, layer.group_k) if layer.group_k else 0
         row_words = layer.scheme.block_bytes // 16 + runs * layer.group_bytes // 4
-        ring = self.depth * 2 * self.row_tiles * row_words * (1 if layer.weights_aligned else 2)
+        # ptxas starts to decode a whole block at once, so that it can reload its registers sooner.
+        copies = self.depth * (1 if layer.weights_aligned else 2) + (1.5 if layer.scheme.bits < 8 else 0.5)
+        ring = int(copies * 2 * self.row_tiles * row_words)
         sums = 4 * self.row_tiles * octets * (2 if layer.group_k else 1)
-        working = 5 * octets + self.row_tiles * (12 if layer.group_k else 6)
-        return 44 + ring + max(sums + working, 32 * self.fused)
+        working = (12 if layer.group_k else 6) * (octets + self.row_tiles)
+        return 32 + ring + max(sums + working, 32 * self.fused)
 
     @property
     def resident(self) -> int:
@@ -206,13 +208,17 @@ class _Wgmma(_Gemm):
         )
 
     @property
+    def step_scales(self) -> int:
+        return 0
+
+    @property
     def step_slabs(self) -> int:
         return self.blocks * self.layer.scheme.fields // 2
 
     @cached_property
     def slabs(self) -> int:
-        """Few tokens go in deep stages, so that barriers stay a small part of the work."""
-        return gcd(self.step_slabs, 1 << max(0, (64 // self.tokens).bit_length() - 1))
+        """Few tokens go in deeper stages, to save barriers. Past two slabs, ptxas serializes the wgmmas."""
+        return gcd(self.step_slabs, 2 if self.tokens <= 32 else 1)
 
     @property
     def _weight_stage_bytes(self) -> int:
@@ -224,7 +230,7 @@ class _Wgmma(_Gemm):
 
     @property
     def _token_stage_bytes(self) -> int:
-        return self.slabs * self.tokens * 128 + 16
+        return self.slabs * self.tokens * 128 + 4 * max(1, self.step_scales) + 16
 
     @property
     def _fixed_bytes(self) -> int:
@@ -232,7 +238,7 @@ class _Wgmma(_Gemm):
             self.warpgroups * self.staging * self.piece_columns * 128
             + 4 * self.tokens
             + 8 * self.channels
-            + 80
+            + 96
         )
 
     @cached_property
@@ -309,6 +315,8 @@ class _Wgmma(_Gemm):
             return "its staging or prefetch is out of range"
         if self.registers > self.consumer_registers or self.shared_bytes > self._shared_room(self.resident):
             return "it needs more registers or shared memory than an SM has"
+        if self.columns // 2 + 32 > self.launch_registers:
+            return "ptxas wants one wgmma to fit the registers that a thread is launched with"
         if self.split > 1 and not self._inbox_fits():
             return "its rings are too small to gather the cluster's sums"
         return None
@@ -337,8 +345,8 @@ class WgmmaRsSpec(_Wgmma):
         return 32 + self.row_tiles * (tile + 2 * self.layer.group_bytes)
 
     def fault(self) -> str | None:
-        if self.layer.operand == "e4m3":
-            return "fp8 sums must be promoted, which the shared-memory mainloop does"
+        if self.layer.scheme.decoder == "bytes":
+            return "weights that need no decoding belong to the shared-memory mainloop"
         return super().fault()
 
 
@@ -354,12 +362,16 @@ class WgmmaSsSpec(_Wgmma):
         return gcd(self.columns, FP8_BLOCK)
 
     @property
+    def step_scales(self) -> int:
+        return self.tokens + self.columns // self.run_columns if self.layer.group_k else 0
+
+    @property
     def registers(self) -> int:
         sums = 28 + self.row_tiles * self.columns // 2
         if not self.layer.group_k:
             return sums
         runs = self.columns // self.run_columns
-        return sums + self.columns // 2 + 2 * self.row_tiles * (runs + 1) + runs
+        return sums + self.columns // 2 + 3 * runs
 
     def fault(self) -> str | None:
         if self.layer.scheme.decoder != "bytes" or self.blocks != 1:

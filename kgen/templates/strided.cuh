@@ -29,10 +29,10 @@ struct Strided {
     if (data) ptx::prefetch_line(data + i64(index) * stride);
   }
 
-  // Scales that change along K are F32 or UE8M0. These two steps have no branch.
-  DEVICE u32 fetch_group(int index, int group) const {
+  // Scales that change along K are F32 or UE8M0: either way, one word is loaded and then read.
+  DEVICE const u32* group_word(int index, int group) const {
     const i64 column = type == UE8M0 ? group >> 2 : group;
-    return *reinterpret_cast<const u32*>(data + i64(index) * stride + column * group_stride);
+    return reinterpret_cast<const u32*>(data + i64(index) * stride + column * group_stride);
   }
   DEVICE float group_value(u32 word, int group) const {
     return ptx::as_float(type == UE8M0 ? (word >> 8 * (group & 3) & 0xFF) << 23 : word);

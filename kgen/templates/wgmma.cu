@@ -21,6 +21,7 @@ constexpr int WEIGHT_STAGES = {{ spec.weight_stages }};
 constexpr int BOX_BYTES = {{ spec.box_bytes }};  // the width of one copy of weights, and of its swizzle
 constexpr int STAGE_GROUPS = {{ spec.stage_groups }};  // rows of scales that travel with the weights
 constexpr int STAGE_SLABS = {{ spec.slabs }};  // a stage of tokens, in slabs of 128 bytes of K
+constexpr int STEP_SCALES = {{ spec.step_scales }};  // words that travel with the tokens
 constexpr int TOKEN_STAGES = {{ spec.token_stages }};
 constexpr int STAGING = {{ spec.staging }};  // pieces of output that a warpgroup can stage; 0 stores directly
 constexpr int CONSUMER_REGISTERS = {{ spec.consumer_registers }};
@@ -75,6 +76,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.resident }}){% if 
     if (warp == WARPS + 1 && leader) feed_tokens(p, s);
     if (warp == WARPS + 2) feed_factors(p, s);
     if (warp == WARPS + 3) prefetch_first_tile(p);
+    if (warp == WARPS + 3) Mainloop::feed_scales(p, s);
     ptx::sync_warp();
     if (SPLIT > 1) sync_cluster();  // the consumers meet the cluster once, in the epilogue
   }

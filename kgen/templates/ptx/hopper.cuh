@@ -65,6 +65,13 @@ DEVICE void load_bytes(void* to, const void* from, int bytes, Barrier& b) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                :: "r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&b)) : "memory");
 }
+// A copy of one word, and an arrival that happens once all of this thread's such copies have landed.
+DEVICE void copy_word_async(void* to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" :: "r"(shared_address(to)), "l"(from) : "memory");
+}
+DEVICE void arrive_after_copies(Barrier& b) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" :: "r"(shared_address(&b)) : "memory");
+}
 // `to` and `b` name places in the shared memory of block `rank`.
 DEVICE void send(int rank, Chunk* to, const Chunk& c, Barrier& b) {
   asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"

@@ -5,7 +5,7 @@ constexpr int SCALE_ROWS = {{ layer.scale_rows }};  // weight rows that share a 
 
 struct Group { u32 word; };
 DEVICE Group fetch_group(const Params& p, int channel, int group) {
-  return {WEIGHTS_GROUPED ? p.w.scales.fetch_group(channel / SCALE_ROWS, group) : 0};
+  return {WEIGHTS_GROUPED ? *p.w.scales.group_word(channel / SCALE_ROWS, group) : 0};
 }
 DEVICE float group_scale(const Params& p, Group fetched, int group) {
   return WEIGHTS_GROUPED ? p.w.scales.group_value(fetched.word, group) : 1.f;

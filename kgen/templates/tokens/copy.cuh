@@ -13,7 +13,7 @@ struct Tokens : GivenScales {
     if constexpr (TOKENS_GROUPED)
       for (u32 i = threadIdx.x; i < rows * GROUPS; i += THREADS) {
         const int token = i / GROUPS, group = i % GROUPS;
-        s.token_scales[token][group] = p.token_scales.group_value(p.token_scales.fetch_group(first + token, group), group);
+        s.token_scales[token][group] = p.token_scales.group_value(*p.token_scales.group_word(first + token, group), group);
       }
   }
 

@@ -37,6 +37,7 @@ struct Shared {
   u8 weights[WEIGHT_STAGES][BOXES][CHANNELS * BOX_BYTES];
   alignas(16) u8 staging[larger(WARPGROUPS * STAGING * PIECE_BYTES, 16)];
   alignas(16) Group groups[STAGE_GROUPS ? WEIGHT_STAGES * STAGE_GROUPS * CHANNELS : 1];
+  alignas(16) u32 step_scales[TOKEN_STAGES][larger(STEP_SCALES, 1)];
   alignas(16) float token_factors[TOKENS];
   ChannelFactors channel_factors[CHANNELS];
   Ring<WEIGHT_STAGES> weight_ring;
@@ -47,7 +48,7 @@ struct Shared {
 
 DEVICE void init_barriers(Shared& s) {
   s.weight_ring.init(1, WARPS);
-  s.token_ring.init(1, WARPS * PAIR);
+  s.token_ring.init(STEP_SCALES ? 1 + 32 : 1, WARPS * PAIR);
   s.factor_ring.init(32, WARPS);
   ptx::init_barrier(s.inbox_full, 1);
   ptx::fence_barrier_init();
@@ -77,12 +78,10 @@ DEVICE u64 descriptor(const void* tile) {
   return SWIZZLE_128 | EIGHT_ROWS_APART | (ptx::shared_address(tile) & 0x3FFFF) >> 4;
 }
 
-template <class T, int COUNT> DEVICE void pin_all(T (&registers)[COUNT]) {
+template <class T> DEVICE void pin_all(T& value) { ptx::pin(value); }
+template <class T, int COUNT> DEVICE void pin_all(T (&values)[COUNT]) {
 #pragma unroll
-  for (int i = 0; i < COUNT; ++i) {
-    if constexpr (sizeof(T) > 4) pin_all(registers[i]);
-    else ptx::pin(registers[i]);
-  }
+  for (int i = 0; i < COUNT; ++i) pin_all(values[i]);
 }
 
 // This block's tiles, and its steps along K in each. Every warp walks them alike.

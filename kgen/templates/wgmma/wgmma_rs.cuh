@@ -17,6 +17,8 @@ struct Mainloop {
   DEVICE Mainloop(const Params& p, Shared& s, int warp)
       : s(s), decode(p.w), first_row(warp / 4 * ROW_TILES * 64 + warp % 4 * 16) {}
 
+  static DEVICE void feed_scales(const Params&, Shared&) {}  // they come with the weights
+
   DEVICE void load_block(Words& words, int block) const {
     const int lane = threadIdx.x % 32;
 #pragma unroll

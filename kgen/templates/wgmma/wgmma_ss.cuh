@@ -32,6 +32,8 @@ struct Mainloop {
   }
 
 {% if not layer.group_k %}
+  static DEVICE void feed_scales(const Params&, Shared&) {}
+
   DEVICE void run(Sums& sums, const Walk& walk) {
     pin_all(sums);
 #pragma unroll 1
@@ -53,42 +55,56 @@ struct Mainloop {
   static constexpr int RUN_COLUMNS = {{ spec.run_columns }};  // never straddle two weight scales
   static constexpr int RUNS = COLUMNS / RUN_COLUMNS;
 
-  // One step's scales. They are fetched a step ahead, straight from global memory.
-  struct Scales {
-    u32 tokens[ROW_TILES][2];
-    Group weights[RUNS];
-  };
-
-  DEVICE Scales fetch_scales(Tile tile, int group) const {
-    const int first_token = tile.token + first_row + threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
-    Scales scales = {};
+  // A step is one group. Its scales are copied word by word, which suits any strides:
+  // first one for each token, then one for each run of columns.
+  static DEVICE void feed_scales(const Params& p, Shared& s) {
+    const int lane = threadIdx.x % 32;
+    ptx::wait_for_inputs();
+    Cursor<TOKEN_STAGES> at;
+    for (Walk walk(p); walk.more(); walk.next()) {
+      const Tile tile = walk.tile();
+#pragma unroll 1
+      for (int group = walk.first_step; group < walk.end_step; ++group, at.advance()) {
+        u32* to = s.step_scales[at.stage];
+        ptx::wait(s.token_ring.empty[at.stage], at.phase ^ 1);
 #pragma unroll
-    for (int i = 0; i < 2 * ROW_TILES * TOKENS_GROUPED; ++i)
-      scales.tokens[i / 2][i % 2] = p.token_scales.fetch_group(smaller(first_token + i / 2 * 64 + i % 2 * 8, p.m - 1), group);
-#pragma unroll
-    for (int run = 0; run < RUNS; ++run) scales.weights[run] = fetch_group(p, real_channel(tile.channel + run * RUN_COLUMNS), group);
-    return scales;
+        for (int i = lane; i < TOKENS * TOKENS_GROUPED; i += 32)
+          if (tile.token + i < p.m) ptx::copy_word_async(to + i, p.token_scales.group_word(tile.token + i, group));
+        if (WEIGHTS_GROUPED && lane < RUNS) {
+          const int row = real_channel(tile.channel + lane * RUN_COLUMNS) / SCALE_ROWS;
+          ptx::copy_word_async(to + TOKENS + lane, p.w.scales.group_word(row, group));
+        }
+        ptx::arrive_after_copies(s.token_ring.full[at.stage]);
+      }
+    }
   }
 
-  // A step is one group. While this warpgroup promotes its sum, another has the tensor cores.
+  DEVICE void read_factors(float (&factors)[2][RUNS], int tile, int group) const {
+    const u32* words = s.step_scales[tokens.stage];
+    const int row = first_row + 64 * tile + threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const float token = TOKENS_GROUPED ? p.token_scales.group_value(words[row + 8 * i], group) : 1.f;
+#pragma unroll
+      for (int run = 0; run < RUNS; ++run) factors[i][run] = token * group_scale(p, {words[TOKENS + run]}, group);
+    }
+  }
+
+  // While this warpgroup promotes a partial sum, another has the tensor cores.
   DEVICE void run(Sums& sums, const Walk& walk) {
-    const Tile corner = walk.tile();
-    Scales next = fetch_scales(corner, walk.first_step);
     Sum partial[COLUMNS / 2] = {};
 #pragma unroll 1
     for (int step = walk.first_step; step < walk.end_step; ++step) {
-      float factors[ROW_TILES][2][RUNS];
       await_step();
 #pragma unroll
       for (int tile = 0; tile < ROW_TILES; ++tile) {
+        float factors[2][RUNS];
         pin_all(partial);
         ptx::wgmma_fence();
         multiply(partial, tile, false);
         ptx::wgmma_commit();
-        if (tile == 0) {
-          combine(factors, next, step);
-          next = fetch_scales(corner, smaller(step + 1, GROUPS - 1));
-        }
+        read_factors(factors, tile, step);
+        pin_all(factors);
         ptx::wgmma_wait<0>();
         pin_all(partial);
         if (tile == ROW_TILES - 1) {
@@ -97,17 +113,8 @@ struct Mainloop {
         }
 #pragma unroll
         for (int i = 0; i < COLUMNS / 2; ++i)
-          sums[tile][i] = fmaf(partial[i], factors[tile][i / 2 % 2][i / 4 * 8 / RUN_COLUMNS], sums[tile][i]);
+          sums[tile][i] = fmaf(partial[i], factors[i / 2 % 2][i / 4 * 8 / RUN_COLUMNS], sums[tile][i]);
       }
-    }
-  }
-
-  DEVICE void combine(float (&factors)[ROW_TILES][2][RUNS], const Scales& scales, int group) const {
-#pragma unroll
-    for (int i = 0; i < 2 * ROW_TILES; ++i) {
-      const float token = TOKENS_GROUPED ? p.token_scales.group_value(scales.tokens[i / 2][i % 2], group) : 1.f;
-#pragma unroll
-      for (int run = 0; run < RUNS; ++run) factors[i / 2][i % 2][run] = token * group_scale(p, scales.weights[run], group);
     }
   }
 {% endif %}

@@ -50,13 +50,13 @@ void advance_if_complete(MBarrier& b) {
   wake(b.sleepers);
 }
 
+}  // namespace
+
 void count_arrival(MBarrier& b) {
   if (!b.missing) fault("an mbarrier gets more than its %d arrivals in one phase", b.count);
   --b.missing;
   advance_if_complete(b);
 }
-
-}  // namespace
 
 // The last lane to come runs `execute` for all.
 void converge(const char* instruction, Operands operands, void (*execute)(Warp&)) {

@@ -66,6 +66,22 @@ void copy_async(void* to, const void* from, int bytes) {
     end_async(block, offset, CHUNK, WRITE);
   });
 }
+void copy_word_async(void* to, const void* from) {
+  NOTE_CALLER();
+  check_global(from, 4, READ, 4);
+  int offset = shared_offset(to, 4, 4);
+  Block& block = *self->block;
+  self->copies.open.push_back([=, &block] { memcpy(block.shared + offset, from, 4); });
+}
+void arrive_after_copies(void* barrier) {
+  NOTE_CALLER();
+  MBarrier& b = mbarrier(*self->block, barrier);
+  b.transfers.push_back([&b, copies = self->copies.open] {
+    for (auto& land : copies) land();
+    count_arrival(b);
+  });
+  self->copies.open.clear();
+}
 void commit_copies() { self->copies.commit(); }
 void wait_for_copies(int pending) { self->copies.finish_all_but(pending); }
 

@@ -47,6 +47,8 @@ void arrive_in(int rank, void* barrier);
 void wait(void* barrier, int parity);
 
 // copies.cpp
+void copy_word_async(void* to, const void* from);
+void arrive_after_copies(void* barrier);
 void copy_async(void* to, const void* from, int bytes);
 void commit_copies();
 void wait_for_copies(int pending);

@@ -132,6 +132,7 @@ inline int swizzled(int offset, int width) { return offset ^ (offset >> 7 & (wid
 // barriers.cpp
 void converge(const char* instruction, Operands operands = {}, void (*execute)(Warp&) = nullptr);
 MBarrier& mbarrier(Block& block, const void* p);
+void count_arrival(MBarrier&);
 void complete_bytes(MBarrier& barrier, int bytes);
 void deliver(MBarrier& barrier);
 void leave_barriers();

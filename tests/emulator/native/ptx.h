@@ -13,7 +13,7 @@ template <class T, class Sum> constexpr bool SUMS = SAME<T, i8> ? SAME<Sum, int>
 using emu::shared_memory, emu::shared_address, emu::wait_for_inputs, emu::prefetch_l2, emu::prefetch_line;
 using emu::sync_warp, emu::sync_block, emu::sync_threads;
 using emu::cluster_rank, emu::cluster_arrive, emu::cluster_wait;
-using emu::copy_async, emu::commit_copies, emu::commit_stores, emu::wait_for_store_reads;
+using emu::copy_async, emu::copy_word_async, emu::commit_copies, emu::commit_stores, emu::wait_for_store_reads;
 using emu::wgmma_fence, emu::wgmma_commit, emu::prmt, emu::round_to_int;
 
 // Hints, fences and register allocation mean nothing here.
@@ -53,6 +53,7 @@ WRAPPER float shuffle_xor(float value, int mask) {
 WRAPPER void init_barrier(Barrier& b, int arrivals) { emu::init_barrier(&b, arrivals); }
 WRAPPER void arrive(Barrier& b) { emu::arrive(&b, 0); }
 WRAPPER void arrive_expecting(Barrier& b, int bytes) { emu::arrive(&b, bytes); }
+WRAPPER void arrive_after_copies(Barrier& b) { emu::arrive_after_copies(&b); }
 WRAPPER void arrive_in(int rank, Barrier& b) { emu::arrive_in(rank, &b); }
 WRAPPER void wait(Barrier& b, int parity) { emu::wait(&b, parity); }
 

@@ -1,0 +1,1 @@
+"""The tuner behind `python -m kgen.tune`."""

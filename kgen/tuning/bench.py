@@ -1,0 +1,81 @@
+"""Checks and times candidates as a model would run them: in a graph, each call on a cold weight."""
+
+from __future__ import annotations
+
+import copy
+import statistics
+
+import torch
+
+from kgen import reference
+from kgen.activation import Activation
+from kgen.formats import ceil_div
+from kgen.layer import Layer
+from kgen.ops import quantize_activation
+from kgen.quantizers import quantize_plain
+from kgen.runtime import gemm
+from kgen.runtime.binding import bound
+from kgen.spec import Spec
+from kgen.weight import Weight
+
+_COLD_BYTES = 160 << 20  # three times the largest L2
+_MOST_COPIES = 160
+_SAMPLE_FLOPS = 4e11  # long kernels need fewer calls to a sample
+_TOLERANCE = 0.01  # for float sums: several times the rounding to bf16
+
+
+class WrongResultError(Exception):
+    pass
+
+
+class Bench:
+    """One layer's weights, with an input and its right answer for the M in hand."""
+
+    def __init__(self, layer: Layer) -> None:
+        self.layer = layer
+        self._plain = quantize_plain(self._normal(layer.n), layer.format)
+        first = Weight._from_plain(self._plain)
+        copies = min(_MOST_COPIES, ceil_div(_COLD_BYTES, layer.n * layer.weight_row_bytes))
+        self._weights = [first, *(copy.deepcopy(first) for _ in range(max(2, copies) - 1))]
+        self._stream = torch.cuda.Stream()
+
+    def _normal(self, rows: int) -> torch.Tensor:
+        return torch.randn(rows, self.layer.k, device="cuda", dtype=gemm.TORCH_TYPES[self.layer.dtype])
+
+    def prepare(self, m: int, floats: bool) -> None:
+        x = self._normal(m)
+        quantized = quantize_activation(x, self._weights[0]) if self.layer.preparation else x
+        self._x: torch.Tensor | Activation = x if floats else quantized
+        self._expected = reference.linear(quantized, self._plain)
+        self._calls = max(
+            2, min(max(len(self._weights), 8), int(_SAMPLE_FLOPS / (m * self.layer.n * self.layer.k)))
+        )
+        torch.cuda.synchronize()
+
+    def _call(self, spec: Spec, index: int, out: torch.Tensor | None = None) -> torch.Tensor:
+        w = self._weights[index % len(self._weights)]
+        return bound(w).linear(self._x, w, None, out, None, lambda gpu, _: gemm.loaded(gpu, spec))
+
+    def _check(self, spec: Spec) -> None:
+        y = self._call(spec, 0, torch.full_like(self._expected, torch.nan))
+        error = ((y - self._expected).float().norm() / self._expected.float().norm()).item()
+        if not error <= (0 if self.layer.sum == "int" else _TOLERANCE):
+            raise WrongResultError(f"relative error {error:.3g}")
+
+    def microseconds(self, spec: Spec, samples: int = 3) -> float:
+        graph, events = (
+            torch.cuda.CUDAGraph(),
+            [torch.cuda.Event(enable_timing=True) for _ in range(samples + 1)],
+        )
+        with torch.cuda.stream(self._stream):
+            self._check(spec)
+            graph.capture_begin(capture_error_mode="thread_local")
+            for index in range(self._calls):
+                self._call(spec, index)
+            graph.capture_end()
+            for event in events:
+                graph.replay()
+                event.record()
+        self._stream.synchronize()
+        times = (start.elapsed_time(end) for start, end in zip(events, events[1:], strict=False))
+        return 1e3 * statistics.median(times) / self._calls
