@@ -75,7 +75,10 @@ def compile_all(
     results = {each: found for each in distinct if (found := target.result(each, was_cached=True))}
     if missing := [each for each in distinct if each not in results]:
         _check_writable(target.folder)
-        with tqdm(total=len(missing), desc="compiling", unit="kernel", disable=not progress) as bar:
+        pause = 0.1 if sys.stderr.isatty() else 5  # a build log keeps every redrawing
+        with tqdm(
+            None, "compiling", len(missing), unit="kernel", mininterval=pause, disable=not progress
+        ) as bar:
             while missing:  # more than once only if a worker died and left part of its batch untried
                 results |= _run_ninja(missing, target, jobs, bar.update)
                 missing = [each for each in missing if each not in results]

@@ -67,7 +67,7 @@ def _fields_of(item: Any) -> dict[str, Any]:
         value = getattr(item, each.name)
         if isinstance(value, Format):
             found["scheme"] = spell_format(value)
-        elif value != each.default or each.name == "dtype":
+        elif value != each.default or each.name.endswith("dtype"):
             found[each.name] = value
     return found
 
