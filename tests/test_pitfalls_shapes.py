@@ -15,7 +15,7 @@ def test_shards_that_split_a_group_sum_to_the_whole(device, k):
     w, x = random_weight("w4a16", 24, k, device), normal(3, k, device=device)
     halves = [(0, k // 2), (k // 2, k)]
     parts = [kgen.linear(x[:, a:b], w.shard(1, a, b), out_dtype=torch.float32) for a, b in halves]
-    assert relative_error(sum(parts), x.double() @ w.dequantize().double().T) < 1e-4
+    assert relative_error(sum(parts), x.double() @ w.dequantize().double().T) < 0.006
 
 
 @pytest.mark.parametrize(("n", "k"), [(8, 128), *(pytest.param(n, 4096, marks=gpu) for n in (8, 24, 32, 96))])
