@@ -1,0 +1,65 @@
+"""One kernel of a sweep, and the line of text that names it."""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import dataclass, fields
+from typing import Any
+
+from kgen.errors import ArgumentError
+from kgen.formats import Format, changed_options
+from kgen.layer import Layer
+from kgen.preparations import quantizer_of
+from kgen.program import Program
+from kgen.render import render
+from kgen.runtime.select import kernels_for
+from kgen.spec import Spec, parse_tiling
+
+QUANTIZER = "quantizer"
+
+_LAYER_FIELDS = {each.name: each.default for each in fields(Layer) if each.name not in ("format", "arch")}
+
+
+@dataclass(frozen=True)
+class Case:
+    layer: Layer
+    spec: Spec | None  # None stands for the kernel that quantizes the layer's activations
+
+    @property
+    def mainloop(self) -> str:
+        return self.spec.mainloop if self.spec else QUANTIZER
+
+    def programs(self) -> list[Program]:
+        """What a check launches. The kernel under test comes last."""
+        kernels = kernels_for(self.spec, floats=False) if self.spec else [quantizer_of(self.layer)]
+        return [render(kernel) for kernel in kernels if kernel]
+
+    def __str__(self) -> str:
+        layer = self.layer
+        changed = {name: getattr(layer, name) for name in _LAYER_FIELDS}
+        changed = {name: value for name, value in changed.items() if value != _LAYER_FIELDS[name]}
+        words = (
+            f"{name}={value}".replace(" ", "")
+            for name, value in (changed_options(layer.format) | changed).items()
+        )
+        return f"{layer.format.scheme} {' '.join(words)}: {self.spec.tiling if self.spec else QUANTIZER}"
+
+
+def _literal(text: str) -> Any:
+    return text if text.isidentifier() and text not in ("True", "False", "None") else ast.literal_eval(text)
+
+
+def parse_case(text: str, arch: str) -> Case:
+    """Reads what `str(case)` wrote. Any legal kernel will do, whether or not a sweep holds it."""
+    try:
+        described, tiling = (part.strip() for part in text.split(":"))
+        scheme, *words = described.split()
+        values = {name: _literal(value) for name, value in (word.split("=") for word in words)}
+        shape = {name: values.pop(name) for name in _LAYER_FIELDS if name in values}
+        layer = Layer(Format(scheme, **values), arch=arch, **shape)
+    except (SyntaxError, TypeError, ValueError) as error:
+        raise ArgumentError(f"a case must be a line as --list prints it; got {text!r}: {error}") from error
+    spec = parse_tiling(layer, tiling)
+    if not spec and not (tiling == QUANTIZER and layer.preparation):
+        raise ArgumentError(f"{described} has no kernel {tiling!r} on {arch}")
+    return Case(layer, spec)

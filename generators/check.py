@@ -1,0 +1,147 @@
+"""Runs a case and compares it with the PyTorch reference."""
+
+from __future__ import annotations
+
+import copy
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from generators.case import Case
+from generators.data import Dice, laid_out, random_tokens, random_weights
+from generators.shapes import token_counts
+from generators.trial import Trial
+from kgen import Weight, quantize_activation, reference
+from kgen.activation import Activation
+from kgen.formats import hadamard_size
+from kgen.layer import Layer
+from kgen.plain import PlainLayer
+from kgen.runtime.devices import GPUS, required_gpu
+from kgen.runtime.driver import Gpu
+from kgen.runtime.gemm import Gemm
+from kgen.spec import Spec
+
+_FEW_SMS = 2  # so that a handful of tiles is enough to send a resident block round its loop
+_CROWD_TOKENS = 4099
+# How far a float sum may stray, as a share of the outputs' RMS. Hopper truncates FP8 sums to 14 bits.
+_SLACK = {"bf16": 2**-10, "f16": 2**-10, "e4m3": 2**-7}
+_TIE = 2e-5  # how near a boundary, as a share of the rotated values' RMS, a code may go either way
+
+
+def with_few_sms(gpu: Gpu) -> Gpu:
+    few = copy.copy(gpu)
+    few.sm_count = _FEW_SMS
+    return few
+
+
+def _first_wrong(what: str, wrong: torch.Tensor, got: torch.Tensor, expected: torch.Tensor) -> str | None:
+    if not wrong.any():
+        return None
+    at = tuple(wrong.nonzero()[0].tolist())
+    return (
+        f"{int(wrong.sum())} of {wrong.numel()} {what} are wrong; at {list(at)} it gave "
+        f"{got[at].item()} for {expected[at].item()}"
+    )
+
+
+def _differing_bits(got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    integers = {1: torch.int8, 2: torch.int16, 4: torch.int32}[got.itemsize]
+    return got.view(integers) != expected.view(integers)
+
+
+def _check_gemm(spec: Spec, device: torch.device, seed: int, crowd: bool) -> str | None:
+    gpu = required_gpu(device)
+    runs = [(Gemm(with_few_sms(gpu), spec), m) for m in token_counts(spec)]
+    if crowd:
+        runs.append((Gemm(gpu, spec), _CROWD_TOKENS))
+    trial = Trial(spec, max(m for _, m in runs), Dice(seed, device), device)
+    sums = trial.expected()
+    slack = sums.square().mean().sqrt() * _SLACK.get(spec.layer.operand, 0)
+    for turn, (gemm, m) in enumerate(runs):
+        out, bias = trial.run(gemm, m, turn), trial.bias(turn)
+        y, expected = out.matrix, sums[:m] if bias is None else sums[:m] + bias
+        if spec.layer.operand == "i8":
+            wrong = _differing_bits(y, expected.to(y.dtype))
+        else:
+            wrong = ~((y - expected).abs() <= slack + expected.abs() * torch.finfo(y.dtype).eps / 2)
+        if wrong.any() | ~out.margins_intact():
+            return (
+                f"at M = {m}, {_first_wrong('outputs', wrong, y, expected) or 'it wrote outside its output'}"
+            )
+    return None
+
+
+def _compare_rotated(got: Activation, x: torch.Tensor, plain: PlainLayer) -> str | None:
+    coding, k = plain.coding, x.shape[1]
+    assert coding
+    size = hadamard_size(plain.format, k)
+    (least, norms), (most, _) = (
+        reference.quantize_rotated(x, coding.permutation, coding.signs, coding.boundaries + shift, size)
+        for shift in (_TIE * k**-0.5, -_TIE * k**-0.5)
+    )
+    codes = reference.from_nibbles(got.values, k)
+    wrong_norms = ~torch.isclose(got.scales, norms, rtol=1e-5, atol=0)
+    return _first_wrong("norms", wrong_norms, got.scales, norms) or _first_wrong(
+        "codes", (codes < least) | (codes > most), codes, least
+    )
+
+
+def _compare_quantized(got: Activation, x: torch.Tensor, plain: PlainLayer) -> str | None:
+    expected = reference.quantize_activation(x, plain)
+    pairs = {"scales": (got.scales, expected.scales), "values": (got.values, expected.values)}
+    problems = (_first_wrong(what, _differing_bits(*pair), *pair) for what, pair in pairs.items())
+    return next(filter(None, problems), None)
+
+
+def _check_quantizer(layer: Layer, device: torch.device, seed: int, crowd: bool) -> str | None:
+    dice = Dice(seed, device)
+    plain = random_weights(dice, layer)
+    w, compare = Weight._from_plain(plain), _compare_rotated if plain.coding else _compare_quantized
+    # With more tokens than the card has room for, one block takes all of a token's spans.
+    for turn, m in enumerate((1, 2, 5, 601) if crowd else (1, 2, 5)):
+        x = random_tokens(dice, layer, m)
+        x[2:3] = 0
+        if problem := compare(quantize_activation(laid_out(x, gaps=turn % 2 == 1), w), x, plain):
+            return f"at M = {m}, {problem}"
+    return None
+
+
+def check(case: Case, device: torch.device | str, seed: int = 0, crowd: bool = False) -> str | None:
+    """What is wrong with the kernel, if anything. `crowd` adds a run of thousands of tokens."""
+    device = torch.device(device)
+    if case.spec:
+        return _check_gemm(case.spec, device, seed, crowd)
+    return _check_quantizer(case.layer, device, seed, crowd)
+
+
+def emulating(arch: str, seed: int) -> AbstractContextManager[Any]:
+    from tests.emulator import emulated  # only here: it slows Tensor.data_ptr down for good
+
+    return emulated(arch, _FEW_SMS, seed)
+
+
+@dataclass(frozen=True)
+class Checker:
+    """`check` with its settings, in a form that can be sent to a worker process."""
+
+    emulate: bool
+    seed: int
+    crowd: bool
+
+    def __call__(self, case: Case) -> str | None:
+        torch.set_num_threads(1)  # the workers already fill the cores
+        if not self.emulate:
+            return check(case, "cuda", self.seed, self.crowd)
+        from tests.emulator import KernelFault
+
+        try:
+            with emulating(case.layer.arch, self.seed):
+                return check(case, "cpu", self.seed)
+        except KernelFault as fault:  # unlike a GPU's, this leaves the worker usable
+            return str(fault)
+
+
+def local_gpu() -> Gpu | None:
+    return GPUS[torch.device("cuda", torch.cuda.current_device())] if torch.cuda.is_available() else None

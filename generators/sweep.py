@@ -1,0 +1,125 @@
+"""Which kernels a sweep holds.
+
+kgen.space offers a thousand or so tilings for each of a scheme's many kinds of layer, at any N and K. A
+sweep thins those to a set in which, for each mainloop, every pair of option values still meets.
+"""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
+from itertools import combinations, product
+from typing import Any
+
+from generators.case import Case
+from generators.sampling import covering
+from generators.shapes import K_EDGES, N_EDGES, shaped
+from kgen import space
+from kgen.errors import KgenError
+from kgen.formats import SCHEMES, Format
+from kgen.layer import FLOAT_BYTES, Layer
+from kgen.preparations import quantizer_of
+from kgen.spec import Spec
+
+Options = dict[str, Any]
+
+_DEEP_K = 1 << 15  # so long that the space holds nothing back for want of K
+# One value; ragged and whole chunks; several passes or spans; rows too long for shared memory.
+_QUANTIZER_KS = (1, 37, 128, 1000, 3072, 8192, 20001, 40960)
+_HADAMARD_SIZES = (None, 1, 8, 128)
+
+
+def _formats(scheme: str, hadamard_sizes: Sequence[int | None] = (None,)) -> list[Format]:
+    options = {
+        name: hadamard_sizes if name == "block_size" else values
+        for name, values in SCHEMES[scheme].options.items()
+    }
+    return [Format(scheme, **dict(zip(options, values))) for values in product(*options.values())]
+
+
+def _borrowed(layer: Layer) -> Iterator[Layer]:
+    """The forms that the drop-ins give this layer."""
+    format, scheme = layer.format, layer.scheme
+    if scheme.decoder in ("codebook", "bytes") and format == Format(format.scheme):
+        heights = {layer.scale_rows, 1 if layer.scale_rule == "blocks" else layer.scale_rows}
+        for storage, scale_rows in product(("rows", "bytes"), sorted(heights)):
+            yield replace(layer, storage=storage, scale_rows=scale_rows)
+    if format.scheme == "w2a8" and layer.n % 16 == 0:
+        yield replace(layer, storage="bitnet")
+    if format.options.get("scale_bits") == 32 and layer.out_dtype == "f32":
+        yield replace(layer, exact=True)
+
+
+def _layers(scheme: str, arch: str) -> Iterator[Layer]:
+    for format, n, dtype, out_dtype in product(_formats(scheme), (256, 257), FLOAT_BYTES, FLOAT_BYTES):
+        with suppress(KgenError):
+            layer = Layer(format, n, _DEEP_K, arch, dtype, out_dtype)
+            yield from (layer, *_borrowed(layer))
+
+
+def _layer_options(layer: Layer) -> Options:
+    return {
+        "scheme": layer.format.scheme,
+        **layer.format.options,
+        "dtype": layer.dtype,
+        "out_dtype": layer.out_dtype,
+        "form": (layer.storage, layer.scale_rows, layer.exact),
+    }
+
+
+def features(mainloop: str, options: Options, together: int) -> list[Hashable]:
+    """Each way to take `together` of the options, with their values."""
+    return [(mainloop, *chosen) for chosen in combinations(options.items(), together)]
+
+
+def _tilings(scheme: str, arch: str, seed: int) -> list[Spec]:
+    """Enough for every value of a tiling's to meet every other, and every value of a layer's."""
+    kinds = list(_layers(scheme, arch))
+    kinds = covering(kinds, lambda kind: features("", _layer_options(kind) | {"n": kind.n}, 2), seed)
+    chosen: list[Spec] = []
+    homes: dict[str, list[Spec]] = {}
+    for number, layer in enumerate(kinds):
+        specs = space.specs(layer)
+        chosen += covering(specs, lambda spec: features(spec.mainloop, spec.options, 1), seed + number)
+        for spec in specs:
+            homes.setdefault(spec.tiling, []).append(spec)
+    distinct = list(map(random.Random(seed).choice, homes.values()))
+    return chosen + covering(distinct, lambda spec: features(spec.mainloop, spec.options, 2), seed)
+
+
+def _quantizers(scheme: str, arch: str) -> Iterator[tuple[Case, Options]]:
+    for format, k, dtype in product(_formats(scheme, _HADAMARD_SIZES), _QUANTIZER_KS, FLOAT_BYTES):
+        with suppress(KgenError):
+            layer = Layer(format, 1, k, arch, dtype)
+            if quantizer := quantizer_of(layer):
+                own_format = getattr(quantizer, "format", format)  # several schemes can share one kernel
+                yield Case(layer, None), {"format": own_format, "k": k, "dtype": dtype}
+
+
+@cache
+def _pool(scheme: str, arch: str, seed: int) -> list[tuple[Case, Options]]:
+    pool = list(_quantizers(scheme, arch))
+    for number, tiling in enumerate(_tilings(scheme, arch, seed)):
+        for turn, k_edge in enumerate(K_EDGES, number):
+            n_edge = N_EDGES[turn % len(N_EDGES)]
+            if spec := shaped(tiling, n_edge, k_edge):
+                options = _layer_options(spec.layer) | {"n": n_edge, "k": k_edge} | spec.options
+                pool.append((Case(spec.layer, spec), options))
+    return pool
+
+
+def sample(
+    schemes: Sequence[str], arch: str, seed: int = 0, together: int = 2, keep: Callable[[Case], bool] = bool
+) -> list[Case]:
+    """Cases in which each `together` option values meet. The scheme counts as one more option."""
+    pool = [entry for scheme in schemes for entry in _pool(scheme, arch, seed) if keep(entry[0])]
+    chosen = covering(pool, lambda entry: features(entry[0].mainloop, entry[1], together), seed)
+    return sorted((case for case, _ in chosen), key=lambda case: (case.layer.format.scheme, case.mainloop))
+
+
+def full(schemes: Sequence[str], arch: str, seed: int = 0, keep: Callable[[Case], bool] = bool) -> list[Case]:
+    """Each pair of option values, over again for each scheme."""
+    return [case for scheme in schemes for case in sample([scheme], arch, seed, keep=keep)]

@@ -1,0 +1,95 @@
+"""One GEMM specialization with random operands: running it, and what the reference makes of them."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+
+from generators.data import Dice, Guarded, laid_out, random_tokens, random_weights
+from kgen import packing, reference
+from kgen.activation import Activation
+from kgen.compat.bitnet import convert_weight_int8_to_int2
+from kgen.plain import in_groups
+from kgen.runtime import arguments
+from kgen.runtime.binding import bound
+from kgen.runtime.gemm import TORCH_TYPES, Gemm
+from kgen.spec import Spec
+from kgen.weight import Weight
+
+
+class Trial:
+    """Operands are drawn on `dice.device` and used on `device`, so that two devices can share them."""
+
+    def __init__(self, spec: Spec, most_tokens: int, dice: Dice, device: torch.device) -> None:
+        layer = self._layer = spec.layer
+        self._spec, self._device = spec, device
+        self._plain = random_weights(dice, layer)
+        self._floats = random_tokens(dice, layer, most_tokens)
+        self._bias = dice.normal(layer.n)
+        self._quantized = self._quantize(dice) if layer.preparation else None
+        self._weight = Weight._from_plain(self._plain).to(device) if layer.storage == "packed" else None
+        self._borrowed = None if self._weight else self._borrow()
+
+    def _quantize(self, dice: Dice) -> Activation:
+        layer, m = self._layer, len(self._floats)
+        if layer.preparation != "expand":
+            return reference.quantize_activation(self._floats, self._plain)
+        nibbles = dice.integers(0, 256, m, (layer.k + 1) // 2, dtype=torch.uint8)
+        return Activation(nibbles, dice.near_one(m), layer.format, self._floats.dtype)
+
+    def _borrow(self) -> arguments.Weights:
+        """The weights as a drop-in's caller holds them."""
+        layer = self._layer
+        tensors = {name: tensor.to(self._device) for name, tensor in packing.pack(self._plain).items()}
+        if layer.storage == "bitnet":
+            codes = convert_weight_int8_to_int2(self._plain.codes).to(self._device)
+            return arguments.weights(codes, tensors["scales"][: len(layer.part_starts) + 1].clone())
+        rows, skew = tensors["codes"][:, : layer.weight_row_bytes], int(layer.storage == "bytes")
+        codes = rows.new_empty(rows.numel() + skew)[skew:].view(rows.shape).copy_(rows)
+        books = tensors.get("codebooks")
+        codebooks = None if books is None else (books[0], books[1])
+        weights = arguments.weights(codes, tensors["scales"], codebooks, tensors.get("steps", 1.0))
+        return weights._replace(tensors=(*weights.tensors, *tensors.values()))
+
+    def bias(self, turn: int) -> torch.Tensor | None:
+        dtype = (torch.bfloat16, None, torch.float32, torch.float16)[turn % 4]
+        return None if dtype is None else self._bias.to(dtype)
+
+    def expected(self) -> torch.Tensor:
+        """float32, before the bias, for all the tokens."""
+        x, plain = self._quantized, self._plain
+        if x is None or self._layer.storage != "bitnet":
+            return reference.linear(x or self._floats, plain, out_dtype=torch.float32)
+        unscaled = Activation(x.values, torch.ones_like(x.scales), x.format, torch.float32)
+        sums = reference.linear(unscaled, replace(plain, scales=torch.ones_like(plain.scales)))
+        rows = torch.arange(self._layer.n, device=sums.device)
+        parts = sum(((rows >= start).long() for start in self._layer.part_starts), torch.zeros_like(rows))
+        return sums / x.scales[:, None] * plain.scales[parts]
+
+    def _token_scales(self, scales: torch.Tensor, turn: int) -> torch.Tensor:
+        """Block scales take turns at being row-major, token-major and packed."""
+        if scales.dim() == 1 or turn % 3 == 0:
+            return scales.clone()
+        if turn % 3 == 2 and self._layer.format.ue8m0:
+            exponents = (scales.view(torch.int32) >> 23).to(torch.uint8)
+            scales = in_groups(exponents, 4).flatten().view(torch.int32).view(len(scales), -1)
+        return scales.T.clone(memory_format=torch.contiguous_format).T
+
+    def run(self, gemm: Gemm, m: int, turn: int) -> Guarded:
+        """The first `m` tokens. `turn` varies all that is not compiled in: bias, strides and scale layout."""
+        layer, device, gaps = self._layer, self._device, turn % 2 == 1
+        out = Guarded(m, layer.n, TORCH_TYPES[layer.out_dtype], device, gaps, spare_rows=self._spec.tokens)
+        bias = self.bias(turn)
+        bias = None if bias is None else bias.to(device)
+        values, scales = self._floats, None
+        if self._quantized and not gemm.takes_floats:
+            values = self._quantized.values
+            scales = self._token_scales(self._quantized.scales[:m].to(device), turn)
+        values = laid_out(values[:m].to(device), gaps)
+        if self._weight:
+            x = values if scales is None else Activation(values, scales, layer.format, self._floats.dtype)
+            bound(self._weight).linear(x, self._weight, bias, out.matrix, None, lambda gpu, floats: gemm)
+        elif self._borrowed:
+            gemm(self._borrowed, values, scales, bias, out.matrix)
+        return out

@@ -1,0 +1,6 @@
+"""Sweeps the kernels for 2-bit weights and int8 activations, BitNet's layout included."""
+
+from generators.command import main
+
+if __name__ == "__main__":
+    raise SystemExit(main(["w2a8"]))

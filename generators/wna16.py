@@ -1,0 +1,6 @@
+"""Sweeps the kernels for 2-, 3-, 4- and 8-bit weights and 16-bit activations."""
+
+from generators.command import main
+
+if __name__ == "__main__":
+    raise SystemExit(main(["w2a16", "w3a16", "w4a16", "w8a16"]))
