@@ -239,7 +239,7 @@ def test_the_key_follows_a_templates_content_and_not_its_place_or_time(tmp_path)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("major", sorted(nvrtc.installed()))
+@pytest.mark.parametrize("major", sorted(nvrtc.installed()) or [13])
 def test_a_prebuilt_read_only_cache_serves_every_m(major, tmp_path, monkeypatch):
     n, k, built = 1024 + 8 * major, 2048, tmp_path / "built"
     python(
@@ -261,3 +261,17 @@ def test_a_prebuilt_read_only_cache_serves_every_m(major, tmp_path, monkeypatch)
         if m & (m - 1) == 0 or m % 1001 == 0:
             assert_matches_reference(y[-4:], x[:m][-4:], w)
     assert snapshot(built) == before
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not os.environ.get("KGEN_TEST_PREBUILT"), reason="KGEN_TEST_PREBUILT is not set")
+@pytest.mark.parametrize(("n", "k"), [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)])
+def test_a_cache_from_another_machine_serves_llama(n, k, monkeypatch):
+    """KGEN_TEST_PREBUILT names a cache of Llama-3-8B in w4a16 and bfloat16."""
+    monkeypatch.setenv("KGEN_READONLY_CACHES", os.environ["KGEN_TEST_PREBUILT"])
+    monkeypatch.setenv("KGEN_NO_COMPILE", "1")
+    w = kgen.quantize(torch.randn(n, k, device="cuda"), "w4a16")
+    x = torch.randn(16384, k, device="cuda", dtype=torch.bfloat16)
+    expected = x.float() @ w.dequantize().T
+    for m in (*range(1, 300), *range(300, 16384, 499), *space.ANCHORS, 16384):
+        assert (kgen.linear(x[:m], w) - expected[:m]).norm() < 0.01 * expected[:m].norm()

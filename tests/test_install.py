@@ -1,0 +1,53 @@
+"""kgen on a machine that has only wheels: no checkout, no toolkit and no C++ compiler."""
+
+import shutil
+import zipfile
+
+import pytest
+
+from kgen import jobs
+from kgen.formats import Format
+from kgen.layer import Layer
+from kgen.program import ARCHITECTURES, capability
+from kgen.render import render
+from kgen.runtime import nvrtc, select
+from tests.sandbox import ROOT, empty_cache, python
+
+BARE = dict.fromkeys(("PATH", "LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH"), "")
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    return empty_cache(tmp_path, monkeypatch)
+
+
+def test_a_wheel_holds_the_package_alone_and_runs_the_demo_elsewhere(tmp_path, folder):
+    pytest.importorskip("pip")
+    pytest.importorskip("setuptools", "70.1")
+    litter = shutil.ignore_patterns(".*", "__pycache__", "build", "dist", "*.egg-info", "shared", "venv")
+    checkout, site = shutil.copytree(ROOT, tmp_path / "checkout", ignore=litter), tmp_path / "site"
+    package = {str(path.relative_to(checkout)) for path in (checkout / "kgen").rglob("*") if path.is_file()}
+    offline = "--no-deps", "--no-index", "--no-cache-dir"
+    python("-m", "pip", "wheel", *offline, "--no-build-isolation", "-w", tmp_path, checkout, PYTHONPATH=None)
+    (wheel,) = tmp_path.glob("kgen_kernels-*-py3-none-any.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        assert {name for name in archive.namelist() if ".dist-info/" not in name} == package
+
+    python("-m", "pip", "install", *offline, "--target", site, wheel, PYTHONPATH=None)
+    elsewhere = {"cwd": tmp_path, "PYTHONPATH": site} | BARE
+    assert python("-c", "import kgen; print(kgen.__file__)", **elsewhere).startswith(str(site))
+    assert "from the unquantized layer" in python("-m", "kgen", "demo", "--shape", "512x1024", **elsewhere)
+    assert list(folder.glob("*.nvrtc*"))
+
+
+@pytest.mark.parametrize("major", sorted(nvrtc.installed()))
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_every_family_compiles_from_the_wheel_alone_without_spills(arch, major, monkeypatch):
+    for name, value in (BARE | {"KGEN_NVRTC": str(major)}).items():
+        monkeypatch.setenv(name, value)
+    schemes = ["w4a4", "w2a8", "w8a8", "w3a16", *(["fp8"] if capability(arch) >= 89 else [])]
+    menus = [select.menu(Layer(Format(scheme), 4096, 4096, arch), True) for scheme in schemes]
+    specs = [menu.choose(m, 132) for menu in menus for m in (1, 4096)]
+    results = jobs.compile_all(render(kernel) for spec in specs for kernel in select.kernels_for(spec, True))
+    assert [result.failure for result in results if result.failure] == []
+    assert [result.program.name for result in results if result.spill_bytes] == []
