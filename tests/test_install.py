@@ -2,6 +2,7 @@
 
 import shutil
 import zipfile
+from importlib.util import find_spec
 
 import pytest
 
@@ -21,8 +22,8 @@ def folder(tmp_path, monkeypatch):
     return empty_cache(tmp_path, monkeypatch)
 
 
+@pytest.mark.skipif(not find_spec("pip"), reason="needs pip")
 def test_a_wheel_holds_the_package_alone_and_runs_the_demo_elsewhere(tmp_path, folder):
-    pytest.importorskip("pip")
     pytest.importorskip("setuptools", "70.1")
     litter = shutil.ignore_patterns(".*", "__pycache__", "build", "dist", "*.egg-info", "shared", "venv")
     checkout, site = shutil.copytree(ROOT, tmp_path / "checkout", ignore=litter), tmp_path / "site"
