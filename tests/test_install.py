@@ -2,7 +2,7 @@
 
 import shutil
 import zipfile
-from importlib.util import find_spec
+from importlib.metadata import distributions
 
 import pytest
 
@@ -22,7 +22,7 @@ def folder(tmp_path, monkeypatch):
     return empty_cache(tmp_path, monkeypatch)
 
 
-@pytest.mark.skipif(not find_spec("pip"), reason="needs pip")
+@pytest.mark.skipif(not any(distributions(name="pip")), reason="needs pip")
 def test_a_wheel_holds_the_package_alone_and_runs_the_demo_elsewhere(tmp_path, folder):
     pytest.importorskip("setuptools", "70.1")
     litter = shutil.ignore_patterns(".*", "__pycache__", "build", "dist", "*.egg-info", "shared", "venv")
