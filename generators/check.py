@@ -24,7 +24,7 @@ from kgen.runtime.gemm import Gemm
 from kgen.spec import Spec
 
 _FEW_SMS = 2  # so that a handful of tiles is enough to send a resident block round its loop
-_CROWD_TOKENS = 4099
+_CROWD_VALUES = 1 << 25  # the most tokens times K that a run may take
 # How far a float sum may stray, as a share of the outputs' RMS. Hopper truncates FP8 sums to 14 bits.
 _SLACK = {"bf16": 2**-10, "f16": 2**-10, "e4m3": 2**-7}
 _TIE = 2e-5  # how near a boundary, as a share of the rotated values' RMS, a code may go either way
@@ -55,7 +55,8 @@ def _check_gemm(spec: Spec, device: torch.device, seed: int, crowd: bool) -> str
     gpu = required_gpu(device)
     runs = [(Gemm(with_few_sms(gpu), spec), m) for m in token_counts(spec)]
     if crowd:
-        runs.append((Gemm(gpu, spec), _CROWD_TOKENS))
+        tokens = min(2 * gpu.sm_count * spec.tokens + 3, _CROWD_VALUES // spec.layer.k)
+        runs.append((Gemm(gpu, spec), tokens))
     trial = Trial(spec, max(m for _, m in runs), Dice(seed, device), device)
     sums = trial.expected()
     slack = sums.square().mean().sqrt() * _SLACK.get(spec.layer.operand, 0)
@@ -109,7 +110,7 @@ def _check_quantizer(layer: Layer, device: torch.device, seed: int, crowd: bool)
 
 
 def check(case: Case, device: torch.device | str, seed: int = 0, crowd: bool = False) -> str | None:
-    """What is wrong with the kernel, if anything. `crowd` adds a run of thousands of tokens."""
+    """What is wrong with the kernel, if anything. `crowd` adds a run that fills the card."""
     device = torch.device(device)
     if case.spec:
         return _check_gemm(case.spec, device, seed, crowd)
@@ -131,7 +132,6 @@ class Checker:
     crowd: bool
 
     def __call__(self, case: Case) -> str | None:
-        torch.set_num_threads(1)  # the workers already fill the cores
         if not self.emulate:
             return check(case, "cuda", self.seed, self.crowd)
         from tests.emulator import KernelFault

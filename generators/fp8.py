@@ -2,5 +2,7 @@
 
 from generators.command import main
 
+FAMILY = ["fp8"]
+
 if __name__ == "__main__":
-    raise SystemExit(main(["fp8"]))
+    raise SystemExit(main(FAMILY))

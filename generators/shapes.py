@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from kgen.formats import MAX_K, round_up
+from kgen.formats import round_up
 from kgen.spec import MmaSpec, Spec
 
 N_EDGES = ("under", "at", "over")
@@ -38,7 +38,7 @@ def _depth(spec: Spec, edge: str) -> int | None:
         return {"short": least + 37, "whole": least + 2 * step, "long": pipeline + 2 * step - 27}[edge]
     # mma.sync holds all of its tokens' K at once unless that is too much, so its ring needs a K of its own.
     if isinstance(spec, MmaSpec):
-        for k in range(3 * pipeline + step + 5, min(_LONGEST_K, MAX_K), pipeline):
+        for k in range(3 * pipeline + step + 5, _LONGEST_K, pipeline):
             if _resized(spec, spec.layer.n, k).stages > 1:  # type: ignore[union-attr]
                 return k
     return None

@@ -26,7 +26,9 @@ from kgen.spec import Spec
 
 Options = dict[str, Any]
 
-_DEEP_K = 1 << 15  # so long that the space holds nothing back for want of K
+# Where tilings are drawn from. The space offers some only for an N that is a multiple of 8 or only for
+# another, and some only for a K that is short enough to fit in shared memory or long enough to share out.
+_HOME_SHAPES = ((256, 4096), (257, 4096), (256, 32768))
 # One value; ragged and whole chunks; several passes or spans; rows too long for shared memory.
 _QUANTIZER_KS = (1, 37, 128, 1000, 3072, 8192, 20001, 40960)
 _HADAMARD_SIZES = (None, 1, 8, 128)
@@ -54,9 +56,9 @@ def _borrowed(layer: Layer) -> Iterator[Layer]:
 
 
 def _layers(scheme: str, arch: str) -> Iterator[Layer]:
-    for format, n, dtype, out_dtype in product(_formats(scheme), (256, 257), FLOAT_BYTES, FLOAT_BYTES):
+    for format, shape, dtype, out_dtype in product(_formats(scheme), _HOME_SHAPES, FLOAT_BYTES, FLOAT_BYTES):
         with suppress(KgenError):
-            layer = Layer(format, n, _DEEP_K, arch, dtype, out_dtype)
+            layer = Layer(format, *shape, arch, dtype, out_dtype)
             yield from (layer, *_borrowed(layer))
 
 
@@ -78,7 +80,9 @@ def features(mainloop: str, options: Options, together: int) -> list[Hashable]:
 def _tilings(scheme: str, arch: str, seed: int) -> list[Spec]:
     """Enough for every value of a tiling's to meet every other, and every value of a layer's."""
     kinds = list(_layers(scheme, arch))
-    kinds = covering(kinds, lambda kind: features("", _layer_options(kind) | {"n": kind.n}, 2), seed)
+    kinds = covering(
+        kinds, lambda kind: features("", _layer_options(kind) | {"at": (kind.n, kind.k)}, 2), seed
+    )
     chosen: list[Spec] = []
     homes: dict[str, list[Spec]] = {}
     for number, layer in enumerate(kinds):

@@ -2,5 +2,7 @@
 
 from generators.command import main
 
+FAMILY = ["w4a4"]
+
 if __name__ == "__main__":
-    raise SystemExit(main(["w4a4"]))
+    raise SystemExit(main(FAMILY))

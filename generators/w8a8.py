@@ -2,5 +2,7 @@
 
 from generators.command import main
 
+FAMILY = ["w8a8"]
+
 if __name__ == "__main__":
-    raise SystemExit(main(["w8a8"]))
+    raise SystemExit(main(FAMILY))

@@ -2,5 +2,7 @@
 
 from generators.command import main
 
+FAMILY = ["w2a16", "w3a16", "w4a16", "w8a16"]
+
 if __name__ == "__main__":
-    raise SystemExit(main(["w2a16", "w3a16", "w4a16", "w8a16"]))
+    raise SystemExit(main(FAMILY))

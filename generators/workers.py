@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import multiprocessing
+import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -20,9 +21,11 @@ def _describe(error: Exception) -> str:
     return f"{type(error).__name__}: {error}"
 
 
-def _serve(work: Work[Any], pipe: Connection) -> None:
+def _serve(pipe: Connection) -> None:
     """An exception ends the worker: after a fault, its CUDA context can run nothing more."""
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # the workers already fill the cores
     try:
+        work: Work[Any] = pipe.recv()  # only now, as unpickling it may import torch
         while True:
             pipe.send((work(pipe.recv()), True))
     except (EOFError, KeyboardInterrupt):
@@ -42,9 +45,10 @@ class _Worker:
     def start(cls, work: Work[Any]) -> _Worker:
         context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
         pipe, other_end = context.Pipe()
-        process = context.Process(target=_serve, args=(work, other_end), daemon=True)
+        process = context.Process(target=_serve, args=(other_end,), daemon=True)
         process.start()
         other_end.close()
+        pipe.send(work)
         return cls(process, pipe)
 
     def give(self, job: Any, seconds: float) -> None:

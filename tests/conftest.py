@@ -1,6 +1,7 @@
 """Fixtures that let one test body serve both the GPU and the emulator."""
 
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,13 @@ def _temporary_kernel_cache(tmp_path_factory):
         if not os.environ.get("KGEN_CACHE_DIR"):
             patch.setenv("KGEN_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
         yield
+
+
+@pytest.fixture(scope="session")
+def emulator():
+    """For tests that always emulate. A machine with a GPU can test the kernels without g++."""
+    if torch.cuda.is_available() and not shutil.which("g++"):
+        pytest.skip("the emulator needs g++")
 
 
 @pytest.fixture

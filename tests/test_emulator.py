@@ -7,6 +7,8 @@ from kgen.runtime.devices import GPUS
 from tests.emulator import emulated
 from tests.emulator.tiny import run, tiny_program
 
+pytestmark = pytest.mark.usefixtures("emulator")
+
 TYPES = {"i8": torch.int8, "e4m3": torch.float8_e4m3fn, "f16": torch.float16, "bf16": torch.bfloat16}
 
 

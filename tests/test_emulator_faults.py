@@ -8,6 +8,8 @@ import torch
 from tests.emulator import EmulatedGpu, EmulatorError, KernelFault
 from tests.emulator.tiny import run, tiny_program
 
+pytestmark = pytest.mark.usefixtures("emulator")
+
 START = "if (i == 0) init_barrier(s.full, 1), init_barrier(s.empty, 1); cluster_arrive(), cluster_wait();"
 LOAD = "if (i == 0) arrive_expecting(s.full, 16), load_bytes(s.a, in, 16, s.full);"
 WGMMA = "wgmma<i8>(d, a, u64(0x40000040) << 32 | shared_address(s.a) >> 4 & 0x3FFF, false), wgmma_commit();"

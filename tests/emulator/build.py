@@ -100,5 +100,7 @@ def kernel_library(program: Program) -> Path:
 
 def source_lines(library: Path, address: str) -> list[int]:
     """The lines of kernel.cu at a hexadecimal address, innermost first."""
+    if not shutil.which("addr2line"):
+        return []
     result = subprocess.run(["addr2line", "-i", "-e", str(library), address], capture_output=True, text=True)
     return [int(line) for line in re.findall(r"kernel\.cu:(\d+)", result.stdout)]

@@ -25,6 +25,7 @@ template <class T> WRAPPER void pin(T&) {}
 template <int COUNT> WRAPPER void release_registers() {}
 template <int COUNT> WRAPPER void claim_registers() {}
 
+WRAPPER bool elect() { return emu::sync_warp(), threadIdx.x % 32 == 0; }
 WRAPPER int opaque_zero() { return 0; }
 WRAPPER u32 high_half(u32 x) { return x >> 16; }
 WRAPPER u32 as_bits(float x) { return __builtin_bit_cast(u32, x); }
