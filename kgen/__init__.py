@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from kgen.activation import Activation as Activation
+    from kgen.checkpoints.reader import from_checkpoint as from_checkpoint
     from kgen.errors import CacheMissError as CacheMissError
     from kgen.errors import KgenError as KgenError
     from kgen.formats import Format as Format
@@ -29,6 +30,7 @@ _HOMES = {
     "Kernel": "runtime.kernel",
     "KgenError": "errors",
     "Weight": "weight",
+    "from_checkpoint": "checkpoints.reader",
     "get_kernel": "runtime.kernel",
     "linear": "ops",
     "quantize": "quantizers",

@@ -14,6 +14,7 @@ from kgen.errors import ArgumentError, ArgumentTypeError
 from kgen.formats import MAX_K, MAX_N, Format, as_format, checked_size, hadamard_size, scheme_of
 from kgen.plain import Coding, PlainLayer, code_dtype, row_chunks, scales_shape
 from kgen.rotation import seeded_rotation
+from kgen.scattered import regrouped
 
 
 def checked_shape(name: str, matrix: torch.Tensor) -> tuple[int, int]:
@@ -22,14 +23,32 @@ def checked_shape(name: str, matrix: torch.Tensor) -> tuple[int, int]:
 
 
 def checked_layer(
-    format: Format, codes: object, scales: object, zeros: object, coding: dict[str, Any]
+    format: Format,
+    codes: object,
+    scales: object,
+    zeros: object,
+    *,
+    g_idx: object = None,
+    input_scale: object = None,
+    **coding: Any,
 ) -> PlainLayer:
     codes = _checked_codes(format, codes)
-    n, k = codes.shape
-    layer = PlainLayer(format, codes, _checked_scales(format, scales, n, k, codes.device))
-    scheme = scheme_of(format)
+    (n, k), device, scheme = codes.shape, codes.device, scheme_of(format)
+    scales, shape = checked_tensor("scales", scales, FLOATS, device=device), scales_shape(format, n, k)
+    if g_idx is not None and scheme.scale_rule != "groups":
+        raise ArgumentError(f"g_idx must be None: {format.scheme} has no groups")
+    if g_idx is not None and format.group_size and scales.dim() == 2:
+        shape = (n, scales.shape[1] or 1)
+    layer = PlainLayer(format, codes, _as_stored("scales", scales, shape, format, codes).float())
+    check_finite("scales", layer.scales)
+    if input_scale is not None:
+        layer = replace(layer, input_scale=_checked_input_scale(format, input_scale, device))
     if scheme.scale_rule == "groups":
         layer = replace(layer, zeros=_checked_zeros(layer, zeros))
+        if g_idx is not None:
+            g_idx = checked_tensor("g_idx", g_idx, INTEGERS, (k,)).to(device, torch.int64)
+            check_range("g_idx", g_idx, 0, shape[1] - 1)
+            layer = regrouped(layer, g_idx)
     elif zeros is not None:
         raise ArgumentError(f"zeros must be None: {format.scheme} has no zero points")
     if scheme.decoder == "codebook":
@@ -65,12 +84,19 @@ def _checked_codes(format: Format, value: object) -> torch.Tensor:
     return codes.to(dtype)
 
 
-def _checked_scales(format: Format, value: object, n: int, k: int, device: torch.device) -> torch.Tensor:
-    scales = _as_stored(
-        "scales", checked_tensor("scales", value, FLOATS, device=device), format, n, k
-    ).float()
-    check_finite("scales", scales)
-    return scales
+def _checked_input_scale(format: Format, value: object, device: torch.device) -> torch.Tensor:
+    if scheme_of(format).activation != "int8" and format.options.get("activation_scale") != "token":
+        raise ArgumentError(
+            f"input_scale must be None for {format}: it is for wNa8, or fp8 with activation_scale='token'"
+        )
+    if isinstance(value, torch.Tensor) and value.numel() == 1:
+        value = checked_tensor("input_scale", value, FLOATS).item()
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise ArgumentTypeError(f"input_scale must be one number; got {value!r:.60}")
+    least = torch.finfo(torch.float32).tiny
+    if not least <= value <= 1 / least:  # so that its reciprocal is an ordinary float32 too
+        raise ArgumentError(f"input_scale must be positive, from 2^-126 to 2^126; got {value}")
+    return torch.tensor([value], dtype=torch.float32, device=device)
 
 
 def _checked_zeros(layer: PlainLayer, value: object) -> torch.Tensor:
@@ -80,7 +106,7 @@ def _checked_zeros(layer: PlainLayer, value: object) -> torch.Tensor:
             raise ArgumentError(f"zeros must be given for {format}; got None. Or pass symmetric=True")
         return torch.full_like(layer.scales, middle, dtype=torch.int16)
     zeros = checked_tensor("zeros", value, INTEGERS, device=layer.codes.device)
-    zeros = _as_stored("zeros", zeros, format, *layer.codes.shape)
+    zeros = _as_stored("zeros", zeros, tuple(layer.scales.shape), format, layer.codes)
     if format.symmetric:
         check_range("zeros of a symmetric format", zeros, middle, middle)
     else:
@@ -88,9 +114,11 @@ def _checked_zeros(layer: PlainLayer, value: object) -> torch.Tensor:
     return zeros.to(torch.int16)
 
 
-def _as_stored(name: str, values: torch.Tensor, format: Format, n: int, k: int) -> torch.Tensor:
+def _as_stored(
+    name: str, values: torch.Tensor, shape: tuple[int, ...], format: Format, codes: torch.Tensor
+) -> torch.Tensor:
     """Takes [N] and [N, 1] for each other, and one value for every row."""
-    shape = scales_shape(format, n, k)
+    n, k = codes.shape
     if values.shape == shape:
         return values.detach()
     if math.prod(shape[1:]) == 1 and values.shape in ((), (1,), (1, 1), shape[:1], (shape[0], 1)):

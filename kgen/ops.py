@@ -64,6 +64,11 @@ class PinnedCall:
             raise ArgumentError(f"w must have this kernel's format, {layer.format}; got {w.format}")
         if tuple(w.shape) != (layer.n, layer.k):
             raise ArgumentError(f"w must have shape [{layer.n}, {layer.k}]; got {list(w.shape)}")
+        if binding.gemm_k != layer.k:
+            raise ArgumentError(
+                f"w's uneven groups are padded to K = {binding.gemm_k}, which is not this kernel's: "
+                "use kgen.linear"
+            )
         if binding.gpu is None or binding.gpu.arch != layer.arch:
             found = f"{w.device} ({binding.gpu.arch})" if binding.gpu else w.device
             raise ArgumentError(f"w must be on a CUDA device of {layer.arch}; got {found}")

@@ -30,6 +30,8 @@ class PlainLayer:
     scales: torch.Tensor  # float32 of `scales_shape`
     zeros: torch.Tensor | None = None  # wNa16, symmetric too: int16 [N, G]
     coding: Coding | None = None  # w4a4
+    g_idx: torch.Tensor | None = None  # wNa16: each column's group, int32 [K]. See `scattered.regrouped`
+    input_scale: torch.Tensor | None = None  # 8-bit activations: float32 [1], in place of each token's own
 
 
 def code_dtype(format: Format) -> torch.dtype:

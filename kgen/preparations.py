@@ -127,6 +127,36 @@ class ExpandSpec(Helper):
         return min(4, ceil_div(self.rows * self._row_chunks, self.threads))
 
 
+@dataclass(frozen=True)
+class GatherSpec(Helper):
+    """16-bit floats into the order of a weight's stored columns. It serves every order and padding."""
+
+    k: int
+
+    template: ClassVar = "gather.cu"
+
+    @property
+    def name(self) -> str:
+        return f"kgen_gather_{self.k}"
+
+    @property
+    def threads(self) -> int:
+        return min(512, max(32, _power_of_two_from(ceil_div(self.k, 16))))
+
+    @property
+    def staged(self) -> bool:
+        return 2 * self.k <= 64 << 10
+
+    @property
+    def shared_bytes(self) -> int:
+        return 16 * (ceil_div(self.k, 8) if self.staged else 1)
+
+
+def gatherer_of(layer: Layer) -> GatherSpec | None:
+    """The kernel that goes first if the layer's weight is in act-order."""
+    return GatherSpec(layer.arch, layer.k) if layer.format.options.get("group_size") else None
+
+
 def quantizer_of(layer: Layer) -> QuantizeSpec | RotateSpec | None:
     """The kernel behind `quantize_activation`."""
     if layer.preparation is None:

@@ -54,6 +54,18 @@ def quantize_e4m3_blocks(x: torch.Tensor, ue8m0: bool) -> tuple[torch.Tensor, to
     return to_e4m3(groups, by_row).flatten(1)[:, :k].contiguous(), scales
 
 
+def quantize_static(
+    x: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Saturated int8 or e4m3 [..., K], and for each token `scale`, or NaN if the token is not finite."""
+    x = x.detach().float()
+    scales = x.abs().amax(-1) * 0 + scale[0]
+    values = x * scales.reciprocal().unsqueeze(-1)
+    if dtype.is_floating_point:
+        return values.clamp(-448, 448).to(dtype), scales
+    return values.round().clamp(-128, 127).nan_to_num(0.0).to(dtype), scales
+
+
 def quantize_rotated(
     x: torch.Tensor,
     permutation: torch.Tensor,
@@ -87,6 +99,8 @@ def quantize_activation(x: torch.Tensor, layer: PlainLayer) -> Activation:
         size = hadamard_size(format, k)
         codes, scales = quantize_rotated(x, coding.permutation, coding.signs, coding.boundaries, size)
         values = to_nibbles(codes)
+    elif layer.input_scale is not None:
+        values, scales = quantize_static(x, layer.input_scale, layer.codes.dtype)
     elif scheme_of(format).activation == "e4m3":
         values, scales = quantize_e4m3(
             x, FP8_BLOCK if format.activation_scale == "block" else k, format.ue8m0
@@ -161,6 +175,8 @@ def _weight_operands(layer: PlainLayer, rows: slice) -> torch.Tensor:
     if layer.coding:
         return layer.coding.codebooks[0].double()[codes.int()]
     values = codes.double()
+    if layer.zeros is not None and layer.g_idx is not None:
+        return (values - layer.zeros[rows][:, layer.g_idx]) * layer.scales[rows][:, layer.g_idx]
     if layer.zeros is not None:
         size = format.group_size or k
         return (values - _spread(layer.zeros[rows], size, k)) * _spread(layer.scales[rows], size, k)

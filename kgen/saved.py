@@ -15,6 +15,7 @@ from kgen.formats import MAX_K, MAX_N, Format, ceil_div, checked_size, scheme_of
 from kgen.plain import Coding, PlainLayer, code_dtype, in_groups, row_chunks, scales_shape
 
 VERSION = 1
+_OPTIONAL = ("g_idx", "input_scale")
 
 
 def save(layer: PlainLayer) -> dict[str, torch.Tensor]:
@@ -29,13 +30,16 @@ def save(layer: PlainLayer) -> dict[str, torch.Tensor]:
     small = {"scales": layer.scales, **(vars(layer.coding) if layer.coding else {})}
     if layer.zeros is not None and not format.symmetric:
         small["zeros"] = layer.zeros
+    small |= {name: getattr(layer, name) for name in _OPTIONAL if getattr(layer, name) is not None}
     header = torch.tensor(list(text.encode()), dtype=torch.uint8, device=device)
-    return {"header": header, "codes": stream} | {name: tensor.clone() for name, tensor in small.items()}
+    return {"header": header, "codes": stream} | {
+        name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in small.items()
+    }
 
 
 def load(state: Mapping[str, torch.Tensor]) -> PlainLayer:
     format, n, k = _read_header(state)
-    expected = _entries(format, n, k)
+    expected = _entries(format, n, k, state)
     if state.keys() != {"header", *expected}:
         raise ArgumentError(f"state of {format} must hold {['header', *expected]}; got {list(state)}")
     for name, (dtype, shape) in expected.items():
@@ -52,7 +56,8 @@ def load(state: Mapping[str, torch.Tensor]) -> PlainLayer:
         coding = {field.name: state[field.name] for field in fields(Coding)}
         coding["codebook"], coding["activation_codebook"] = coding.pop("codebooks")
         coding["step"], coding["activation_step"] = coding.pop("steps")
-    layer = checked_layer(format, codes, state["scales"], state.get("zeros"), coding)
+    optional = {name: state.get(name) for name in _OPTIONAL}
+    layer = checked_layer(format, codes, state["scales"], state.get("zeros"), **optional, **coding)
     return with_fitting_scale_bits(layer, fixed=True)
 
 
@@ -75,14 +80,21 @@ def _read_header(state: Mapping[str, torch.Tensor]) -> tuple[Format, int, int]:
     raise ArgumentError(f"state must be of version {VERSION}; got {header['version']!r}: upgrade kgen")
 
 
-def _entries(format: Format, n: int, k: int) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
+def _entries(
+    format: Format, n: int, k: int, state: Mapping[str, torch.Tensor]
+) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
     entries = {
         "codes": (torch.uint8, (n, ceil_div(k * format.bits, 8))),
         "scales": (torch.float32, scales_shape(format, n, k)),
     }
+    if "g_idx" in state:  # which allows any number of groups
+        entries["g_idx"] = (torch.int32, (k,))
+        entries["scales"] = (torch.float32, (n, *getattr(state.get("scales"), "shape", ())[-1:]))
+    if "input_scale" in state:
+        entries["input_scale"] = (torch.float32, (1,))
     scheme = scheme_of(format)
     if scheme.scale_rule == "groups" and not format.symmetric:
-        entries["zeros"] = (torch.int16, scales_shape(format, n, k))
+        entries["zeros"] = (torch.int16, entries["scales"][1])
     if scheme.decoder == "codebook":
         entries["codebooks"] = (torch.int8, (2, 16))
         entries["steps"] = (torch.float32, (2,))

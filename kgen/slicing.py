@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -10,9 +9,9 @@ import torch
 
 from kgen.errors import ArgumentError
 from kgen.formats import FP8_BLOCK, Format, as_format, ceil_div, scheme_of
+from kgen.grouping import fitting_format
 from kgen.plain import PlainLayer
-
-_SMALLEST_GROUP = 32
+from kgen.scattered import regrouped
 
 
 def cut_rows(layer: PlainLayer, start: int, stop: int) -> PlainLayer:
@@ -35,17 +34,13 @@ def cut_columns(layer: PlainLayer, start: int, stop: int) -> PlainLayer:
     if layer.zeros is None or format.group_size is None:
         return layer
 
-    # A shard that starts inside a group is still exact in smaller groups that repeat its scales.
-    size = format.group_size
-    if start // size != (stop - 1) // size:
-        size = math.gcd(size, start)
-    if size < _SMALLEST_GROUP:
-        raise ArgumentError(
-            f"start must be a multiple of {_SMALLEST_GROUP} to cut {format} along K; got {start}"
-        )
-    groups = torch.arange(start, stop, size, device=layer.codes.device) // format.group_size
-    format = as_format(format, group_size=size)
-    return replace(layer, format=format, scales=layer.scales[:, groups], zeros=layer.zeros[:, groups])
+    if layer.g_idx is None:
+        g_idx = torch.arange(start, stop, device=layer.codes.device) // format.group_size
+    else:
+        g_idx = layer.g_idx[start:stop]
+    if stop - start < k:  # what is left of each group may fit smaller groups that repeat its scales
+        format = fitting_format(format, g_idx.unique(return_counts=True)[1].tolist())
+    return regrouped(replace(layer, format=format), g_idx)
 
 
 def _blocks(start: int, stop: int) -> slice:
@@ -73,7 +68,9 @@ def join_rows(layers: Sequence[PlainLayer]) -> PlainLayer:
             format = as_format(format, weight_scale="row")
             scales = [layer.scales.expand(len(layer.codes)) for layer in layers]
     codes = torch.cat([layer.codes.view(torch.uint8) for layer in layers]).view(first.codes.dtype)
-    return PlainLayer(format, codes, torch.cat(scales), torch.cat(zeros) if zeros else None, first.coding)
+    return replace(
+        first, format=format, codes=codes, scales=torch.cat(scales), zeros=torch.cat(zeros) if zeros else None
+    )
 
 
 def _check_joinable(name: str, layer: PlainLayer, first: PlainLayer, *, last: bool) -> None:
@@ -89,6 +86,10 @@ def _check_joinable(name: str, layer: PlainLayer, first: PlainLayer, *, last: bo
     for part, tensor in vars(layer.coding).items() if layer.coding else ():
         if not torch.equal(tensor, getattr(first.coding, part)):
             raise ArgumentError(f"{name} must have the same {part} as weights[0]; got different values")
+    for part, meaning in (("g_idx", "act-order"), ("input_scale", "static input scale")):
+        own, wanted = getattr(layer, part), getattr(first, part)
+        if own is not wanted and (own is None or wanted is None or not torch.equal(own, wanted)):
+            raise ArgumentError(f"{name} must have the same {meaning} ({part}) as weights[0]; got another")
 
 
 def _widened(format: Format) -> Format:

@@ -32,6 +32,19 @@ def checked_storage(tensors: object, like: Mapping[str, torch.Tensor]) -> dict[s
     return adopted
 
 
+def check_same_layout(other: Mapping[str, torch.Tensor], own: Mapping[str, torch.Tensor]) -> None:
+    """Of two weights of one format and shape. A captured graph launches the kernels of one layout."""
+    for name, meaning in (("columns", "a g_idx (act-order)"), ("input_scale", "a static input scale")):
+        if (name in other) != (name in own):
+            wanted, got = ("have", "none") if name in own else ("not have", "one")
+            raise ArgumentError(f"other must {wanted} {meaning}, to match this weight; got {got}")
+    if "columns" in own and len(other["columns"]) != len(own["columns"]):
+        raise ArgumentError(
+            f"other's groups must pad to {len(own['columns'])} columns, as this weight's do; "
+            f"got {len(other['columns'])}"
+        )
+
+
 def checked_device(device: torch.device | str | int) -> torch.device:
     try:
         target = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
@@ -55,6 +68,8 @@ def synchronize(device: torch.device) -> None:
 def input_key(format: Format, k: int, tensors: Mapping[str, torch.Tensor]) -> Hashable:
     """Equal for two weights exactly when one quantized activation serves both."""
     kind = scheme_of(format).activation
+    if "input_scale" in tensors:
+        return (kind, k, tensors["input_scale"].item())
     if kind == "e4m3":
         return (kind, k, format.activation_scale, format.ue8m0)
     if kind != "codebook":

@@ -59,6 +59,8 @@ class Weight:
         scales: torch.Tensor,
         zeros: torch.Tensor | None = None,
         *,
+        g_idx: torch.Tensor | None = None,
+        input_scale: torch.Tensor | float | None = None,
         codebook: torch.Tensor | None = None,
         step: float | None = None,
         activation_codebook: torch.Tensor | None = None,
@@ -71,13 +73,17 @@ class Weight:
         """Packs [N, K] codes with their scales, on the codes' device. No value is rounded.
 
         wNa16 takes `scales` and `zeros` as [N, groups]. Given a scheme's name and no `scale_bits`, it picks
-        32 if the values need it. The keywords from `codebook` to `boundaries` are w4a4's: the activation's
-        codebook defaults to the weight's, the boundaries to its midpoints, and the rest to `quantize`'s.
+        32 if the values need it. `g_idx` gives each column's group, where that is not k // group_size.
+        `input_scale` is a static scale for 8-bit activations. The keywords from `codebook` to `boundaries`
+        are w4a4's: the activation's codebook defaults to the weight's, the boundaries to its midpoints, and
+        the rest to `quantize`'s.
         """
         fixed = isinstance(format, Format) or "scale_bits" in options
         if isinstance(codes, torch.Tensor):
             refuse_capture("Weight.from_codes", codes.device)
-        coding = {
+        extras = {
+            "g_idx": g_idx,
+            "input_scale": input_scale,
             "codebook": codebook,
             "step": step,
             "activation_codebook": activation_codebook,
@@ -86,7 +92,7 @@ class Weight:
             "signs": signs,
             "boundaries": boundaries,
         }
-        layer = checked_layer(as_format(format, **options), codes, scales, zeros, coding)
+        layer = checked_layer(as_format(format, **options), codes, scales, zeros, **extras)
         return cls._from_plain(with_fitting_scale_bits(layer, fixed=fixed))
 
     @property
@@ -125,6 +131,7 @@ class Weight:
                 f"other must be {self._format} of shape {list(self.shape)}; "
                 f"got {other._format} of shape {list(other.shape)}"
             )
+        storage.check_same_layout(other._tensors, self._tensors)
         for end in (self._device, other._device):
             refuse_capture("Weight.copy_", end)
         storage.synchronize(self._device)
@@ -138,7 +145,7 @@ class Weight:
     def shard(self, dim: int, start: int, stop: int) -> Weight:
         """A copy of rows (`dim` 0) or columns (`dim` 1) `start:stop`, with exactly their values.
 
-        A cut inside a wNa16 group gives a smaller `group_size`. A cut that cannot be exact is refused.
+        A cut through wNa16 groups may give a smaller `group_size`. A cut that cannot be exact is refused.
         """
         dim = checked_size("dim", dim, -2, 1) % 2
         start = checked_size("start", start, 0, self.shape[dim] - 1)

@@ -1,4 +1,4 @@
-"""Launches the kernels that quantize tokens. Callers have checked every argument."""
+"""Launches the kernels that quantize or reorder tokens. Callers have checked every argument."""
 
 from __future__ import annotations
 
@@ -8,13 +8,14 @@ from functools import cache, cached_property
 import torch
 
 from kgen.formats import FP8_BLOCK, ceil_div, round_up
-from kgen.preparations import QuantizeSpec, RotateSpec
+from kgen.preparations import GatherSpec, QuantizeSpec, RotateSpec
 from kgen.render import Renderable, render
 from kgen.runtime.arguments import aligned_rows
 from kgen.runtime.driver import Gpu, Launch
 from kgen.runtime.usage import needed
 
-_QUANTIZE = struct.Struct("QqQQqq")
+_QUANTIZE = struct.Struct("QqQQqqQ")
+_GATHER = struct.Struct("QqQQii")
 _ROTATE = struct.Struct("QqQQQQQff")
 
 
@@ -43,8 +44,13 @@ class Quantizer(Launcher):
         self._groups = ceil_div(spec.k, FP8_BLOCK) if spec.layer.tokens_grouped else 0
         super().__init__(gpu, spec)
 
-    def __call__(self, x: torch.Tensor, *, row_major: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
-        """Values and scales. Block scales lie token by token within a group, as the GEMM likes them."""
+    def __call__(
+        self, x: torch.Tensor, static_scale: int = 0, *, row_major: bool = False
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Values and scales. Block scales lie token by token within a group, as the GEMM likes them.
+
+        `static_scale` is the address of a Weight's input scale, if it has one.
+        """
         k, groups, tokens = self._k, self._groups, x.shape[:-1]
         m = x.numel() // k
         values = _padded_rows(x, k, self._dtype)
@@ -56,7 +62,8 @@ class Quantizer(Launcher):
             scales, strides = x.new_empty((groups, *tokens), dtype=torch.float32).movedim(0, -1), (1, m)
         if m:
             x, address, pitch = aligned_rows(x, m, k)
-            self._launch(m, 1, _QUANTIZE.pack(address, pitch, values.data_ptr(), scales.data_ptr(), *strides))
+            outputs = values.data_ptr(), scales.data_ptr()
+            self._launch(m, 1, _QUANTIZE.pack(address, pitch, *outputs, *strides, static_scale))
         return values, scales
 
 
@@ -82,5 +89,22 @@ class Rotator(Launcher):
         return values, norms
 
 
+class Gatherer(Launcher):
+    def __init__(self, gpu: Gpu, spec: GatherSpec) -> None:
+        self._k, self._threads, self._blocks_wanted = spec.k, spec.threads, gpu.sm_count
+        super().__init__(gpu, spec)
+
+    def __call__(self, x: torch.Tensor, columns: int, width: int) -> torch.Tensor:
+        """[..., width], given the address of a Weight's stored columns."""
+        m, octets = x.numel() // self._k, width // 8
+        gathered = x.new_empty((*x.shape[:-1], width))
+        if m:
+            x, address, pitch = aligned_rows(x, m, self._k)
+            spans = min(ceil_div(octets, self._threads), self._blocks_wanted // m or 1)
+            self._launch(m, spans, _GATHER.pack(address, pitch, columns, gathered.data_ptr(), octets, spans))
+        return gathered
+
+
+gatherer = cache(Gatherer)
 quantizer = cache(Quantizer)
 rotator = cache(Rotator)

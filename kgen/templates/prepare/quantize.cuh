@@ -1,23 +1,31 @@
 using Input = {{ layer.dtype }};
 
 // What a run of values is multiplied by, given the largest of them, and the scale that undoes it.
+// A static scale, unless it is zero, takes that scale's place, and values beyond its reach saturate.
+// Adding `largest * 0` to it makes the scale NaN for a token that is not finite.
 struct Range {
   float multiplier, scale;
 
 {% if layer.operand == "i8" %}
-  DEVICE explicit Range(float largest) {
+  bool saturates;
+
+  DEVICE Range(float largest, float static_scale) : saturates(static_scale != 0.f) {
     largest = ptx::max_or_nan(largest, 1e-10f);
     multiplier = 1.f / largest * 127.f;
     scale = largest * (1.f / 127.f);
+    if (saturates) scale = largest * 0.f + static_scale, multiplier = 1.f / scale;
   }
-  DEVICE u32 pair(float a, float b) const {
-    return ptx::prmt(ptx::round_to_int(a * multiplier), ptx::round_to_int(b * multiplier), 0x40);
+  DEVICE int code(float x) const {
+    const int rounded = ptx::round_to_int(x * multiplier);
+    return saturates ? larger(-128, smaller(rounded, 127)) : rounded;
   }
+  DEVICE u32 pair(float a, float b) const { return ptx::prmt(code(a), code(b), 0x40); }
 {% else %}
-  DEVICE explicit Range(float largest) {
+  DEVICE Range(float largest, float static_scale) {
     constexpr bool UE8M0 = {{ layer.format.ue8m0 }};
     scale = ptx::max_or_nan(largest, 1e-4f) * (1.f / 448.f);
     if (UE8M0 && scale == scale) scale = ptx::as_float((ptx::as_bits(scale) + 0x7FFFFF) & 0x7F800000);
+    if (static_scale != 0.f) scale = largest * 0.f + static_scale;
     multiplier = 1.f / scale;
   }
   DEVICE u32 pair(float a, float b) const { return ptx::pack<e4m3>(a * multiplier, b * multiplier); }
@@ -45,7 +53,8 @@ template <int LANES> DEVICE float largest_across(float largest) {
 // Each TEAM of a block's threads quantizes one row, and writes LENGTH bytes: zeros follow the K values.
 // `scratch` holds a float for each warp of the block, and every thread must come here.
 template <int TEAM, int LENGTH>
-DEVICE void quantize_row(const u8* from, u8* to, float* scales, i64 scale_pitch, float* scratch) {
+DEVICE void quantize_row(const u8* from, u8* to, float* scales, i64 scale_pitch, float* scratch,
+                         float static_scale = 0.f) {
   constexpr int STRIDE = 8 * TEAM, PASSES = ceil_div(LENGTH, STRIDE), IN_FLIGHT = smaller(PASSES, 8 / sizeof(Input));
   const int member = threadIdx.x % TEAM;
   Octet<Input, K> x[IN_FLIGHT];
@@ -76,7 +85,7 @@ DEVICE void quantize_row(const u8* from, u8* to, float* scales, i64 scale_pitch,
 #pragma unroll
     for (int i = 0; i < IN_FLIGHT; ++i) {
       const int k = (pass + i) * STRIDE + 8 * member;
-      const Range range(TOKENS_GROUPED ? largest_across<16>(largest_of(x[i])) : largest);
+      const Range range(TOKENS_GROUPED ? largest_across<16>(largest_of(x[i])) : largest, static_scale);
       if (k < LENGTH) *reinterpret_cast<u64*>(to + k) = k < K ? range.quantize(x[i]) : 0;
       if (TOKENS_GROUPED ? k % 128 == 0 && k < K : k == 0) scales[k / 128 * scale_pitch] = range.scale;
     }

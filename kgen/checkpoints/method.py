@@ -1,0 +1,58 @@
+"""What each file format's module provides. None of them imports torch, so that prebuild can use them."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+from kgen.formats import Format
+
+if TYPE_CHECKING:
+    import torch
+
+    from kgen.checkpoints.stored import Stored
+    from kgen.weight import Weight
+
+
+@dataclass(frozen=True)
+class Layout(ABC):
+    """How one layer is stored."""
+
+    format: Format
+
+    names: ClassVar[tuple[str, ...]]  # every tensor that such a layer may have, apart from its bias
+
+    @abstractmethod
+    def weight(self, stored: Stored) -> Weight: ...
+
+    def bias_scale(self, stored: Stored) -> torch.Tensor | None:
+        return None
+
+    @property
+    def norm_eps(self) -> float | None:
+        """Set if the layer puts its input through an RMS norm of its own."""
+        return None
+
+    @property
+    def reads_floats(self) -> bool:
+        """Whether the file holds float weights, which the format quantizes on loading."""
+        return False
+
+    @property
+    def reorders(self) -> bool:
+        """Whether groups are scattered along K."""
+        return False
+
+
+class Method(ABC):
+    """A whole model's config, which a subclass reads from its Settings."""
+
+    layouts: list[Layout]  # all that the config can give a layer
+    # Most configs do not list every layer that their writer left alone, such as routers and vision towers.
+    lists_every_float_layer: ClassVar = False
+
+    @abstractmethod
+    def layout(self, name: str, classes: Sequence[str]) -> Layout | None:
+        """None if the config leaves this layer unquantized."""

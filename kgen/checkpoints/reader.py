@@ -1,0 +1,115 @@
+"""Reads a checkpoint's layers into Weights."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+from kgen.checkpoints.method import Layout
+from kgen.checkpoints.methods import method_of
+from kgen.checkpoints.stored import Stored
+from kgen.errors import ArgumentError, ArgumentTypeError, KgenError
+from kgen.weight import Weight
+
+_LINEAR = ("Linear",)
+_NORM = "rms_norm.weight"
+
+
+class Loaded(NamedTuple):
+    weight: Weight
+    bias: torch.Tensor | None  # to be added to the product as it is
+    norm: tuple[torch.Tensor, float] | None  # weight and epsilon of an RMS norm to apply to the input
+
+
+class Reader:
+    """One model's config. `classes` are the names of a module's class and of its bases."""
+
+    def __init__(self, config: object) -> None:
+        self._method = method_of(config)
+
+    @property
+    def tensor_names(self) -> tuple[str, ...]:
+        """Every name that may follow a layer's prefix."""
+        names = (name for layout in self._method.layouts for name in layout.names)
+        return tuple(dict.fromkeys([*names, "weight", "bias"]))
+
+    def quantizes(self, name: str, classes: Sequence[str] = _LINEAR) -> bool:
+        """What the config says. Writers also leave layers that it does not list, so `load` decides."""
+        with _naming(name):
+            return self._method.layout(name, classes) is not None
+
+    def load(
+        self,
+        name: str,
+        tensors: Mapping[str, torch.Tensor],
+        shape: Sequence[int] | None = None,
+        classes: Sequence[str] = _LINEAR,
+    ) -> Loaded | None:
+        """The layer, on its tensors' device, or None if it is rightly an ordinary float layer."""
+        with _naming(name):
+            stored, layout = Stored(tensors, shape), self._method.layout(name, classes)
+            if stored.unquantized and not self._must_be_quantized(layout):
+                return None
+            if layout is None:
+                raise ArgumentError(
+                    f"the config leaves it unquantized, so it must be a float weight; got {list(tensors)}"
+                )
+            weight, norm = layout.weight(stored), None
+            bias = stored.take("bias", "float", weight.shape[0]) if "bias" in stored else None
+            if bias is not None and (scale := layout.bias_scale(stored)) is not None:
+                bias = bias.float() * scale.float()
+            if layout.norm_eps is not None:
+                norm = stored.take(_NORM, "float", weight.shape[1]), layout.norm_eps
+            stored.check_all_taken()
+            return Loaded(weight, bias, norm)
+
+    def _must_be_quantized(self, layout: Layout | None) -> bool:
+        return layout is not None and (layout.reads_floats or self._method.lists_every_float_layer)
+
+
+def from_checkpoint(
+    tensors: Mapping[str, torch.Tensor],
+    config: Any,
+    *,
+    name: str | None = None,
+    shape: Sequence[int] | None = None,
+) -> Weight:
+    """One layer's stored tensors, with their prefix removed, as a Weight on their device.
+
+    `config` is the model's `quantization_config`. `name` is the layer's, which errors quote, and which a
+    config with per-layer settings needs. `shape` is the (N, K) to expect. A `bias` is left to the caller.
+    """
+    if not isinstance(name, str | None):
+        raise ArgumentTypeError(f"name must be a string; got {name!r}")
+    with _naming(name):
+        method, stored = method_of(config), Stored(tensors, shape)
+        if name is None and len(set(method.layouts)) > 1:
+            raise ArgumentError("the config differs from layer to layer: pass the layer's name as name=")
+        layout = method.layouts[0] if name is None else method.layout(name, _LINEAR)
+        if layout is None:
+            raise ArgumentError("the config leaves it unquantized")
+        weight = layout.weight(stored)
+        # A Weight cannot carry these two, and a caller who did not know of them would get wrong results.
+        if _NORM in stored:
+            raise ArgumentError(f"a Weight has no place for {_NORM}: leave it out, and apply that norm to x")
+        if "bias" in stored:
+            stored.take("bias", "float", weight.shape[0])
+            if layout.bias_scale(stored) is not None:
+                raise ArgumentError(
+                    "this file's bias needs multiplying by weight_scale: do so, and leave it out"
+                )
+        stored.check_all_taken()
+        return weight
+
+
+@contextmanager
+def _naming(name: str | None) -> Iterator[None]:
+    try:
+        yield
+    except KgenError as error:
+        if name is not None:
+            error.args = (f"layer {name}: {error}",)
+        raise

@@ -1,0 +1,93 @@
+"""Typed access to a quantization_config, and the ways in which configs name layers."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any, TypeVar
+
+from kgen.errors import ArgumentError
+from kgen.formats import SCHEMES, Format
+
+T = TypeVar("T")
+HEAD = "lm_head"
+
+_REQUIRED: Any = object()
+_KINDS = {bool: "true or false", int: "an integer", float: "a number", str: "a string", dict: "an object"}
+
+
+class Settings:
+    """One JSON object. Writers leave unused keys null or out, so both mean the same here."""
+
+    def __init__(self, values: object, path: str) -> None:
+        if not isinstance(values, Mapping):
+            raise ArgumentError(f"{path} must be an object; got {values!r:.60}")
+        self.values = {key: value for key, value in values.items() if value is not None}
+        self.path = path
+
+    def get(self, key: str, kind: type[T], default: T = _REQUIRED) -> T:
+        if key not in self.values:
+            if default is _REQUIRED:
+                raise ArgumentError(f"{self.path} has no {key!r}")
+            return default
+        value = self.values[key]
+        if not isinstance(value, kind) or (isinstance(value, bool) and kind is int):
+            raise ArgumentError(f"{self.path}.{key} must be {_KINDS[kind]}; got {value!r:.60}")
+        return value
+
+    def choice(self, key: str, known: Sequence[T], default: T = _REQUIRED) -> T:
+        """Words are matched in any case, since writers spell both "GEMM" and "gemm"."""
+        value: Any = self.get(key, type(known[0]), default)
+        value = value.lower() if isinstance(value, str) else value
+        if value not in known:
+            raise self.unsupported(key, f"kgen reads {', '.join(map(repr, known))}")
+        return known[known.index(value)]
+
+    def synonyms(self, keys: Sequence[str], known: Sequence[str]) -> str:
+        """A choice that goes by several keys. With none of them it is the first that is known."""
+        found = {key: self.choice(key, known) for key in keys if key in self.values}
+        if len(set(found.values())) > 1:
+            raise ArgumentError(f"{self.path} contradicts itself: {found}")
+        return next(iter(found.values()), known[0])
+
+    def names(self, key: str) -> list[str]:
+        """A list of names, with any inner lists flattened."""
+        listed = self.values.get(key, [])
+        if isinstance(listed, list | tuple):
+            flat = [name for each in listed for name in (each if isinstance(each, list | tuple) else [each])]
+            if all(isinstance(name, str) for name in flat):
+                return flat
+        raise ArgumentError(f"{self.path}.{key} must be a list of names; got {listed!r:.60}")
+
+    def inner(self, key: str) -> Settings:
+        return Settings(self.values.get(key, {}), f"{self.path}.{key}")
+
+    def pattern(self, text: str) -> re.Pattern[str]:
+        try:
+            return re.compile(text)
+        except re.error as error:
+            raise ArgumentError(f"{self.path} has a broken regular expression {text!r}: {error}") from error
+
+    def refuse(self, key: str, why: str) -> None:
+        if self.values.get(key):
+            raise self.unsupported(key, why)
+
+    def unsupported(self, key: str, why: str) -> ArgumentError:
+        return ArgumentError(f"{self.path}.{key} = {self.values.get(key)!r:.80} is not supported: {why}")
+
+
+def grouped_format(settings: Settings, bits: int, symmetric: bool) -> tuple[Format, int | None]:
+    """The wNa16 format, and the file's own group size. Groups wider than kgen's repeat their scales."""
+    scheme, stored = f"w{bits}a16", settings.get("group_size", int)
+    if stored == -1:
+        return Format(scheme, group_size=None, symmetric=symmetric), None
+    sizes = [size for size in SCHEMES[scheme].options["group_size"] if size and stored % size == 0]
+    if stored < 1 or not sizes:
+        raise settings.unsupported("group_size", "it must be -1 or a multiple of 32")
+    return Format(scheme, group_size=max(sizes), symmetric=symmetric), stored
+
+
+def is_listed(name: str, entries: Iterable[str]) -> bool:
+    """Whether an entry is a run of the name's dotted parts: "mlp.gate" is not in "mlp.gate_proj"."""
+    return any(fnmatchcase(f".{name}.", f"*.{entry.strip('.')}.*") for entry in entries)

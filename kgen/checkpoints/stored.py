@@ -1,0 +1,136 @@
+"""One layer's tensors as a file holds them, each checked as it is taken."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from kgen.checks import FLOATS, check_range, checked_tensor, refuse_capture
+from kgen.codes import checked_layer, with_fitting_scale_bits
+from kgen.errors import ArgumentError, ArgumentTypeError
+from kgen.formats import MAX_K, MAX_N, Format, ceil_div, checked_size
+from kgen.saved import from_bit_stream
+from kgen.weight import Weight
+
+_TYPES = {
+    "float": FLOATS,
+    "e4m3": (torch.float8_e4m3fn,),
+    "e8m0": (torch.uint8, getattr(torch, "float8_e8m0fnu", torch.uint8)),
+    "index": (torch.int32, torch.int64),
+    "int32": (torch.int32,),
+    "int8": (torch.int8,),
+    "uint8": (torch.uint8,),
+}
+
+
+class Stored:
+    def __init__(self, tensors: object, shape: object = None) -> None:
+        if not isinstance(tensors, Mapping):
+            raise ArgumentTypeError(f"tensors must be a dict of tensors; got {type(tensors).__name__}")
+        self._tensors, self._taken = tensors, set[str]()
+        self._device: torch.device | None = None
+        self.shape: tuple[int, int] | None = None  # what the caller expects
+        if shape is not None:
+            if not isinstance(shape, Sequence) or len(shape) != 2:
+                raise ArgumentTypeError(f"shape must be (N, K); got {shape!r}")
+            self.shape = checked_size("N", shape[0], 1, MAX_N), checked_size("K", shape[1], 1, MAX_K)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def holds(self, name: str, kind: str) -> bool:
+        return getattr(self._tensors.get(name), "dtype", None) in _TYPES[kind]
+
+    @property
+    def unquantized(self) -> bool:
+        return self.holds("weight", "float") and self._tensors.keys() <= {"weight", "bias"}
+
+    def take(self, name: str, kind: str, *shape: int | None) -> torch.Tensor:
+        """The tensor, of one of `kind`'s types. None in `shape` stands for any size but 0."""
+        tensor = self._typed(name, kind)
+        if tensor.dim() != len(shape) or any(
+            size != (wanted or size or 1) for size, wanted in zip(tensor.shape, shape)
+        ):
+            sizes = ", ".join(str(size or "any") for size in shape)
+            raise ArgumentError(
+                f"{name} must have shape [{sizes}], to agree with the config and the other tensors; "
+                f"got {list(tensor.shape)}"
+            )
+        return tensor
+
+    def scalar(self, name: str, kind: str = "float") -> torch.Tensor:
+        tensor = self._typed(name, kind)
+        if tensor.numel() != 1:
+            raise ArgumentError(f"{name} must hold one value; got shape {list(tensor.shape)}")
+        return tensor.reshape(1)
+
+    def sizes(self, name: str, count: int) -> list[int]:
+        """A recorded shape. Writers keep it on the CPU, wherever the rest is."""
+        return checked_tensor(name, self._found(name), _TYPES["index"], (count,)).tolist()
+
+    def _found(self, name: str) -> object:
+        if name not in self._tensors:
+            raise ArgumentError(
+                f"tensors must hold {name!r}, with no prefix; got {list(self._tensors)!s:.300}"
+            )
+        self._taken.add(name)
+        return self._tensors[name]
+
+    def _typed(self, name: str, kind: str) -> torch.Tensor:
+        tensor = checked_tensor(name, self._found(name), _TYPES[kind], device=self._device)
+        if self._device is None:
+            self._device = tensor.device
+            refuse_capture("reading a checkpoint", tensor.device)
+        return tensor.detach()
+
+    def check_all_taken(self) -> None:
+        """A tensor that nothing read may change what the others mean."""
+        if left := [name for name in self._tensors if name not in self._taken]:
+            raise ArgumentError(f"the config gives no meaning to the tensors {left!s:.300}")
+
+    def groups_in_order(self, k: int, group_size: int | None) -> torch.Tensor:
+        return torch.arange(k, device=self._device) // (group_size or k)
+
+    def group_index(self, name: str, k: int, group_size: int | None, scattered: bool) -> torch.Tensor:
+        """Each column's group: from the tensor `name`, which only a file with scattered groups needs."""
+        size, in_order = group_size or k, self.groups_in_order(k, group_size)
+        if not scattered and name not in self:
+            return in_order
+        index = self.take(name, "index", k)
+        if not scattered and (index == -1).all():  # compressed-tensors' placeholder
+            return in_order
+        check_range(name, index, 0, ceil_div(k, size) - 1)
+        if not scattered and (index != in_order).any():
+            raise ArgumentError(f"{name} is not k // {size}, but the config says that there is no act-order")
+        if len(index.unique()) != ceil_div(k, size):
+            raise ArgumentError(
+                f"{name} must use each of the {ceil_div(k, size)} groups; some have no column"
+            )
+        return index
+
+    @staticmethod
+    def fields(words: torch.Tensor, bits: int, count: int) -> torch.Tensor:
+        """uint8 [rows, count], from a bit stream along each row."""
+        stream = words.contiguous().flatten().view(torch.uint8).view(len(words), -1)
+        return from_bit_stream(stream, bits, count)
+
+    @staticmethod
+    def powers_of_two(exponents: torch.Tensor) -> torch.Tensor:
+        """float32, from UE8M0 bytes. Byte 0 is a subnormal, and byte 255 is not finite."""
+        return (exponents.view(torch.uint8).int() << 23).clamp_min(1 << 22).view(torch.float32)
+
+    def weight(
+        self,
+        format: Format,
+        codes: torch.Tensor,
+        scales: torch.Tensor,
+        zeros: torch.Tensor | None = None,
+        **more: Any,
+    ) -> Weight:
+        """As `Weight.from_codes`, but scales that are wider than the config led us to expect are kept."""
+        if self.shape and codes.shape != self.shape:
+            raise ArgumentError(f"the weight must have shape {list(self.shape)}; got {list(codes.shape)}")
+        layer = checked_layer(format, codes, scales, zeros, **more)
+        return Weight._from_plain(with_fitting_scale_bits(layer, fixed=False))

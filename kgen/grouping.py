@@ -1,0 +1,34 @@
+"""How wide a wNa16 weight becomes when its groups are uneven. Needs no torch.
+
+Kernels know only equal runs of columns. So each group is stored as whole runs, padded with columns that
+meet a zero, and the tokens are gathered into that order. The last run may be short.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from kgen.formats import Format, as_format, ceil_div, round_up, scheme_of
+
+_OCTET = 8  # the gather writes 16 bytes at a time
+
+
+def needs_padding(counts: Sequence[int], size: int) -> bool:
+    return any(count % size for count in counts[:-1])
+
+
+def gathered_width(counts: Sequence[int], size: int) -> int:
+    """The stored columns, for groups of `counts` columns in runs of `size`."""
+    return sum(round_up(count, size) for count in counts[:-1]) + round_up(counts[-1], _OCTET)
+
+
+def fitting_format(format: Format, counts: Sequence[int]) -> Format:
+    """With the largest group_size that needs no padding, or else the one that takes the fewest bits."""
+    sizes = [size for size in scheme_of(format).options["group_size"] if size and size <= format.group_size]
+
+    def bits(size: int) -> int:
+        width = gathered_width(counts, size)
+        return width * format.bits + ceil_div(width, size) * 2 * int(format.scale_bits)
+
+    unpadded = [size for size in sizes if not needs_padding(counts, size)]
+    return as_format(format, group_size=max(unpadded) if unpadded else min(sizes, key=bits))
