@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from math import gcd
 from typing import ClassVar
 
-from kgen.formats import FP8_BLOCK, SEGMENT_BYTES, ceil_div
+from kgen.formats import FP8_BLOCK, SEGMENT_BYTES, ceil_div, round_up
 from kgen.layer import FLOAT_BYTES, Layer
 from kgen.program import HOPPER, SHARED_BYTES
+
+LAUNCH_OPTIONS = {"prefetch": (0, 32, 128), "late": (False, True), "even": (False, True)}
 
 _SM_REGISTERS = 1 << 16
 _RESERVED_SHARED_BYTES = 1024  # what the driver keeps of each block's shared memory
@@ -19,11 +21,17 @@ _RESERVED_SHARED_BYTES = 1024  # what the driver keeps of each block's shared me
 class _Gemm:
     layer: Layer
 
+    # How it is launched. These share one compiled kernel.
+    prefetch: int = field(default=0, kw_only=True)  # KiB of weights that a block asks of L2 at its start
+    late: bool = field(default=False, kw_only=True)  # the next kernel starts near this one's end
+    even: bool = field(default=False, kw_only=True)  # as many blocks on every SM, even if some are idle
+
     mainloop: ClassVar[str]
 
     @property
     def options(self) -> dict[str, int]:
-        return {each.name: getattr(self, each.name) for each in fields(self)[1:]}
+        named = sorted(fields(self)[1:], key=lambda each: bool(each.kw_only))
+        return {each.name: getattr(self, each.name) for each in named}
 
     @property
     def tiling(self) -> str:
@@ -32,11 +40,11 @@ class _Gemm:
 
     @property
     def name(self) -> str:
-        initials = ("".join(word[0] for word in name.split("_")) for name in self.options)
-        tiling = "_".join(
-            f"{short}{int(value)}" for short, value in zip(initials, self.options.values(), strict=True)
+        compiled = {name: int(value) for name, value in self.options.items() if name not in LAUNCH_OPTIONS}
+        tiling = (
+            "".join(word[0] for word in name.split("_")) + str(value) for name, value in compiled.items()
         )
-        return f"kgen_{self.layer.label}_{self.mainloop}_{tiling}"
+        return "_".join(["kgen", self.layer.label, self.mainloop, *tiling])
 
     @property
     def arch(self) -> str:
@@ -56,7 +64,6 @@ class MmaSpec(_Gemm):
     warps_k: int
     depth: int
     fused: bool = False  # each block prepares its own tokens: see Layer.preparation
-    prefetch: int = 0  # KiB of weights that a block asks of L2 before its inputs are ready
 
     mainloop: ClassVar = "mma"
     template: ClassVar = "mma.cu"
@@ -77,6 +84,14 @@ class MmaSpec(_Gemm):
     @property
     def threads(self) -> int:
         return 32 * self.warps_n * self.warps_k
+
+    def grid(self, m: int, sms: int) -> int:
+        blocks = ceil_div(m, self.tokens) * ceil_div(self.layer.n, self.channels)
+        return round_up(blocks, sms) if self.even else blocks
+
+    @property
+    def out_alignment(self) -> int:
+        return FLOAT_BYTES[self.layer.out_dtype]
 
     @property
     def expand_depth(self) -> int:
@@ -109,11 +124,13 @@ class MmaSpec(_Gemm):
         runs = ceil_div(layer.scheme.block_k, layer.group_k) if layer.group_k else 0
         row_words = layer.scheme.block_bytes // 16 + runs * layer.group_bytes // 4
         # ptxas starts to decode a whole block at once, so that it can reload its registers sooner.
-        copies = self.depth * (1 if layer.weights_aligned else 2) + (1.5 if layer.scheme.bits < 8 else 0.5)
-        ring = int(copies * 2 * self.row_tiles * row_words)
+        started = 2.5 if layer.scheme.decoder == "codebook" else 0.5 if layer.group_k else 0
+        ring = int(
+            (self.depth * (1 if layer.weights_aligned else 2) + started) * 2 * self.row_tiles * row_words
+        )
         sums = 4 * self.row_tiles * octets * (2 if layer.group_k else 1)
-        working = (12 if layer.group_k else 6) * (octets + self.row_tiles)
-        return 32 + ring + max(sums + working, 32 * self.fused)
+        working = (11 if layer.group_k else 6) * (octets + self.row_tiles)
+        return 24 + ring + max(sums + working, 26 * self.fused)
 
     @property
     def resident(self) -> int:
@@ -152,7 +169,6 @@ class _Wgmma(_Gemm):
     blocks: int = 1
     resident: int = 1  # blocks on an SM
     staging: int = 0
-    prefetch: int = 0
 
     template: ClassVar = "wgmma.cu"
     ptx: ClassVar = ("hopper",)
@@ -184,6 +200,15 @@ class _Wgmma(_Gemm):
     def threads(self) -> int:
         return 128 * (self.warpgroups + 1)
 
+    def grid(self, m: int, sms: int) -> int:
+        """Unless K is split, blocks take tile after tile, so the card's worth is enough."""
+        blocks = ceil_div(m, self.tokens) * ceil_div(self.layer.n, self.cluster_channels) * self.cluster
+        if self.split > 1:
+            blocks = round_up(blocks, sms) if self.even else blocks
+        else:
+            blocks = sms if self.even else min(blocks, sms * self.resident)
+        return max(1, blocks // self.cluster) * self.cluster
+
     @property
     def steps(self) -> int:
         return ceil_div(self.layer.blocks, self.blocks)
@@ -194,7 +219,13 @@ class _Wgmma(_Gemm):
 
     @property
     def piece_columns(self) -> int:
-        return 32 if self.decodes else 64
+        return gcd(self.columns, 32 if self.decodes else 64)
+
+    @property
+    def out_alignment(self) -> int:
+        if self.split > 1 and self.layer.n % 4 == 0 and self.layer.out_dtype != "f32":
+            return 8
+        return 16 if self.staging else FLOAT_BYTES[self.layer.out_dtype]
 
     @property
     def pieces(self) -> int:
@@ -241,15 +272,20 @@ class _Wgmma(_Gemm):
             + 96
         )
 
+    @property
+    def _spare_bytes(self) -> int:
+        """What is left once each ring has its first two stages."""
+        rings = 2 * (self._weight_stage_bytes + self._token_stage_bytes)
+        return self._shared_room(self.resident) - self._fixed_bytes - rings
+
     @cached_property
     def _stages(self) -> tuple[int, int]:
         """Shared memory goes to whichever ring holds less of K. Weights come from further away."""
-        room = self._shared_room(self.resident) - self._fixed_bytes
+        room = self._spare_bytes
         sizes, spans = (self._weight_stage_bytes, self._token_stage_bytes), (self.step_slabs, self.slabs)
         useful = ceil_div(self.steps, self.split) * self.step_slabs if self.split > 1 else 1 << 20
         limits = [max(2, min(24, ceil_div(useful, span))) for span in spans]
         stages = [2, 2]
-        room -= 2 * sum(sizes)
         while growing := [ring for ring in (0, 1) if stages[ring] < limits[ring] and sizes[ring] <= room]:
             ring = min(growing, key=lambda ring: (stages[ring] - 1) * spans[ring] * (3, 4)[ring])
             stages[ring] += 1
@@ -276,7 +312,7 @@ class _Wgmma(_Gemm):
     @property
     def producer_registers(self) -> int:
         """The producers give up registers only where the consumers need them."""
-        return self.launch_registers if self.registers <= self.launch_registers else 40
+        return self.launch_registers if self.registers <= self.launch_registers else 32
 
     @property
     def consumer_registers(self) -> int:
@@ -307,24 +343,22 @@ class _Wgmma(_Gemm):
             return "a cluster is a pair, or up to 8 blocks with a step of K each"
         if self.tokens % (8 * self.pair):
             return "each block of a pair must fetch whole groups of 8 tokens"
-        if self.staging and not (
-            can_stage(layer) and self.split == 1 and self.columns % self.piece_columns == 0
-        ):
+        if self.staging and not (can_stage(layer) and self.split == 1 and self.piece_columns >= 16):
             return "only whole pieces of 16-bit output, in aligned rows, can be staged"
         if not 0 <= self.staging <= self.pieces or self.prefetch < 0:
             return "its staging or prefetch is out of range"
-        if self.registers > self.consumer_registers or self.shared_bytes > self._shared_room(self.resident):
+        if self.registers > self.consumer_registers or self._spare_bytes < 0:
             return "it needs more registers or shared memory than an SM has"
         if self.columns // 2 + 32 > self.launch_registers:
             return "ptxas wants one wgmma to fit the registers that a thread is launched with"
-        if self.split > 1 and not self._inbox_fits():
-            return "its rings are too small to gather the cluster's sums"
+        if self.split > 1 and not self._sums_fit():
+            return "its rings are too small to hold its sums for the cluster"
         return None
 
-    def _inbox_fits(self) -> bool:
-        inbox = ceil_div(self.rows * self.columns // 128, self.split) * self.split * 512
+    def _sums_fit(self) -> bool:
+        sums = 4 * self.tokens * (self.channels + 8)
         weights = self.weight_stages * self.channels * self.blocks * self.layer.scheme.block_bytes
-        return inbox <= weights + self.token_stages * self.slabs * self.tokens * 128
+        return sums <= weights + self.token_stages * self.slabs * self.tokens * 128
 
 
 @dataclass(frozen=True)
@@ -336,7 +370,7 @@ class WgmmaRsSpec(_Wgmma):
 
     @property
     def batch_fields(self) -> int:
-        long_enough = self.row_tiles * self.columns >= 128
+        long_enough = self.row_tiles * self.columns * self.resident >= 128  # two blocks cover for each other
         return 1 if long_enough or self.step_slabs % 2 else 2
 
     @property

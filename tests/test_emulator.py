@@ -166,10 +166,10 @@ def test_stmatrix_and_a_clipped_store(transposed):
     assert torch.equal(out, expected)
 
 
-def test_multicast_and_send_across_a_cluster():
+def test_multicast_and_loads_across_a_cluster():
     body = """
-      const int rank = cluster_rank();
-      if (i == 0) init_barrier(s.full, 1), init_barrier(s.empty, 1);
+      const int rank = blockIdx.x;
+      if (i == 0) init_barrier(s.full, 1);
       cluster_arrive(), cluster_wait();
       if (warp) return;
       if (i == 0) {
@@ -177,12 +177,10 @@ def test_multicast_and_send_across_a_cluster():
         multicast_box(s.a + 128 * rank, p.map, 0, rank, s.full, 15);
         load_bytes(s.b + 64, p.in + 16 * rank, 16, s.full);
         wait(s.full, 0);
-        send(0, (Chunk*)s.b + rank, {s.a[0], s.a[3 * 128 + 3 * 16], s.b[64], u32(rank)}, s.empty);
-        if (rank == 0) {
-          arrive_expecting(s.empty, 64), wait(s.empty, 0);
-          for (int j = 0; j < 16; ++j) out[j] = ((int*)s.b)[j];
-        }
+        *(Chunk*)s.b = {s.a[0], s.a[3 * 128 + 3 * 16], s.b[64], u32(rank)};
       }
+      publish_shared(), cluster_arrive(), cluster_wait();
+      if (rank == 0 && i < 4) ((Chunk*)out)[i] = load_from(i, s.b);
       cluster_arrive(), cluster_wait();"""
     x = (torch.arange(512) // 16 + 1).to(torch.uint8).view(4, 128)
     for seed in range(5):

@@ -43,14 +43,14 @@ def test_codes_sit_where_kernels_look_and_padding_is_zero(format):
 
 def test_group_words_hold_the_scale_and_the_zero_point():
     narrow = random_layer(Format("w4a16"), 5, 300)
-    groups = packing.pack(narrow)["groups"]
+    groups, powers = (packing.pack(narrow)[name] for name in ("groups", "scales"))
     assert groups.shape == (3, 8) and not groups[:, 5:].any()
-    assert torch.equal((groups[:, :5] >> 8 << 8).view(torch.float32), narrow.scales.T)
+    assert torch.equal((groups[:, :5] >> 8 << 8).view(torch.float32) * powers, narrow.scales.T)
     assert torch.equal(groups[:, :5] & 255, narrow.zeros.T.int())
     wide = random_layer(Format("w8a16", scale_bits=32), 5, 300)
-    groups = packing.pack(wide)["groups"]
+    groups, powers = (packing.pack(wide)[name] for name in ("groups", "scales"))
     assert groups.shape == (3, 8, 2)
-    assert torch.equal(groups[:, :5, 0].view(torch.float32), wide.scales.T)
+    assert torch.equal(groups[:, :5, 0].view(torch.float32) * powers, wide.scales.T)
     assert torch.equal(groups[:, :5, 1], wide.zeros.T.int())
 
 

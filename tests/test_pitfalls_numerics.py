@@ -37,6 +37,16 @@ def test_float16_overflows_only_if_the_result_does(device, m):
 
 
 @few_and_many
+def test_weights_outside_float16s_range_still_multiply_float16_tokens(device, m):
+    scales = torch.tensor([2.0**15, 2.0**-26], device=device).repeat(N // 2)[:, None].expand(N, 2)
+    w = kgen.Weight.from_codes(
+        "w4a16", full(15, N, K, dtype=torch.uint8, device=device), scales, symmetric=True
+    )
+    y = kgen.linear(full(2**-10, m, K, dtype=torch.float16, device=device), w, out_dtype=torch.float32)
+    assert torch.equal(y, (7 * K * 2**-10 * scales[:, 0]).expand(m, N))
+
+
+@few_and_many
 @pytest.mark.parametrize("scheme", FAMILIES)
 def test_bfloat16_keeps_its_range(device, scheme, m):
     w, x = random_weight(scheme, N, K, device), 1e5 * normal(m, K, device=device)

@@ -117,7 +117,7 @@ def _repacked(
     )
     launch = _borrow.helper(plan.gpu, RepackGptqSpec, layer.scheme.bits)
     launch(ceil_div(n, RepackGptqSpec.channels) * blocks, 1, packed)
-    return arguments.weights(codes, groups)
+    return arguments.weights(codes, None, groups=groups)
 
 
 def _split(gpu: Gpu, vec: torch.Tensor) -> torch.Tensor:

@@ -11,15 +11,16 @@ from kgen.errors import ArgumentError
 from kgen.formats import round_up
 
 _STRIDED = struct.Struct("Qiii4x")
-_WEIGHTS = struct.Struct("Q24sQQQfi")
+_WEIGHTS = struct.Struct("QQ24sQQQfi")
 _STRIDED_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int32: 3}
 _MAX_STRIDE = (1 << 31) - 1
+_NOTHING = _STRIDED.pack(0, 0, 0, 0)
 
-NOTHING = _STRIDED.pack(0, 0, 0, 0)
 
-
-def strided(tensor: torch.Tensor) -> bytes:
+def strided(tensor: torch.Tensor | None) -> bytes:
     """Describes a vector, or a matrix of scales with a column for each group. One value is broadcast."""
+    if tensor is None:
+        return _NOTHING
     size, (stride, group_stride) = tensor.element_size(), (*tensor.stride(), 0, 0)[:2]
     if tensor.numel() == 1:
         stride = group_stride = 0
@@ -34,15 +35,16 @@ class Weights(NamedTuple):
     packed: bytes
     address: int
     token_codebook: int
-    tensors: tuple[torch.Tensor, ...]
+    tensors: tuple[torch.Tensor | None, ...]
 
 
 def weights(
     codes: torch.Tensor,
-    scales: torch.Tensor,
+    scales: torch.Tensor | None,
     codebooks: tuple[torch.Tensor, torch.Tensor] | None = None,
     steps: torch.Tensor | float = 1.0,
     *,
+    groups: torch.Tensor | None = None,
     settled: bool = False,
 ) -> Weights:
     """`codes` is contiguous, and aligned as the layer's storage says; codebooks are 16-byte aligned.
@@ -53,8 +55,9 @@ def weights(
     address = codes.data_ptr()
     own, token = (codebooks[0].data_ptr(), codebooks[1].data_ptr()) if codebooks else (0, 0)
     steps_address, step = (steps.data_ptr(), 0.0) if isinstance(steps, torch.Tensor) else (0, steps)
-    packed = _WEIGHTS.pack(address, strided(scales), own, token, steps_address, step, settled)
-    return Weights(packed, address, token, (codes, scales, *(codebooks or ())))
+    scaling = 0 if groups is None else groups.data_ptr(), strided(scales)
+    packed = _WEIGHTS.pack(address, *scaling, own, token, steps_address, step, settled)
+    return Weights(packed, address, token, (codes, scales, groups, *(codebooks or ())))
 
 
 def aligned_rows(x: torch.Tensor, m: int, width: int) -> tuple[torch.Tensor, int, int]:

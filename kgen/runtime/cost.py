@@ -1,33 +1,130 @@
-"""How long a specialization should take, in microseconds."""
+"""How long a specialization should take, in microseconds.
+
+A kernel is held up by several resources at once, of which the busiest mostly decides, and by steps
+that follow one another. This module counts each in rough microseconds. cost_weights.json scales the
+counts, and benchmarks/fit_cost.py fits those weights to the tuner's measurements.
+"""
 
 from __future__ import annotations
 
-from kgen.formats import ceil_div
-from kgen.spec import MmaSpec, Spec
+import json
+from functools import cache
+from pathlib import Path
 
-_DECODE = {"bytes": 0.3, "signed": 2.0, "codebook": 7.0, "unsigned": 4.5}
+from kgen.formats import ceil_div
+from kgen.spec import MmaSpec, Spec, WgmmaRsSpec, WgmmaSsSpec
+
+WEIGHTS_FILE = Path(__file__).with_name("cost_weights.json")
+SHARPNESS = 4  # resources combine as this norm: they overlap well, but not perfectly
+
+Counts = dict[str, float]
+
+_CYCLES = 1750  # in a microsecond
+_DECODE_INSTRUCTIONS = {"bytes": 1.0, "signed": 2.5, "codebook": 7.0, "unsigned": 5.0}  # an operand register
+
+
+def counts(spec: Spec, m: int, sms: int) -> tuple[Counts, Counts]:
+    """The resources that work side by side, and the steps that come on top."""
+    layer, scheme = spec.layer, spec.layer.scheme
+    tokens, channels, resident = spec.tokens, spec.channels, spec.resident
+    blocks = ceil_div(m, tokens) * ceil_div(layer.n, spec.cluster_channels) * spec.cluster
+    # Clusters of three or more leave some SMs of each group unused.
+    slots = sms * resident - (0 if spec.cluster < 3 else 3 * spec.cluster)
+    waves, share = ceil_div(blocks, slots), ceil_div(blocks * resident, slots)
+    k = layer.blocks * scheme.block_k / spec.split
+    row_bytes, weight_bytes = k * scheme.operand_bytes, channels * k * scheme.bits / 8
+    token_bytes = min(m, tokens) * row_bytes
+    decode = channels * row_bytes / 128 * _DECODE_INSTRUCTIONS[scheme.decoder] / 4 / _CYCLES
+    tensor = max(tokens, 8) * channels * row_bytes / 8192 / _CYCLES
+    dram = layer.n * layer.weight_row_bytes / 3.1e6
+    pair = spec.cluster // spec.split
+    resources = {
+        "dram": dram,
+        "l2": blocks * (weight_bytes + token_bytes / pair) / 6e6,
+        "loads": share * (weight_bytes + token_bytes) / 80e3,
+        "tensor": share * tensor,
+        "decode": share * decode,
+    }
+    steps = {
+        "start": 1.0,
+        "waves": waves - 1.0,
+        "alone": float(resident == 1),  # the next kernel cannot start early,
+        "crowded": float(resident > 1 and blocks > sms * (resident - 1)),  # or not all of it
+        "uneven": share * (tensor + decode) * (resident > 1 and blocks < slots),
+        "work": share * (tensor + decode),
+        "token_traffic": blocks * token_bytes / pair / 6e6,
+        "second_launch": float(layer.preparation is not None and not spec.fused),
+    }
+    if isinstance(spec, MmaSpec):
+        _count_mma(spec, min(m, tokens), waves, share, decode + tensor, resources, steps)
+    else:
+        _count_wgmma(spec, waves, share, decode, tensor, resources, steps)
+    return resources, steps
+
+
+def _count_mma(
+    spec: MmaSpec, rows: int, waves: int, share: int, work: float, resources: Counts, steps: Counts
+) -> None:
+    layer = spec.layer
+    rounds = ceil_div(layer.blocks, spec.warps_k)
+    laps = ceil_div(rounds, spec.depth)
+    one_warp = work * 4 / spec.warps_n * rounds / layer.blocks
+    resources["latency"] = waves * laps * 0.6
+    resources["one_warp"] = waves * one_warp
+    resources["shared_reads"] = (
+        share * spec.warps_n * layer.blocks * layer.scheme.fields * max(rows, 4) / 2 / _CYCLES
+    )
+    steps["laps"] = waves * (laps - 1) * 0.1
+    steps["ring_barriers"] = waves * laps * 0.1 * (spec.stages > 1)
+    steps["serial_work"] = waves * one_warp
+    steps["token_wait"] = waves * rows * layer.operand_row_bytes / 80e3 * (spec.stages == 1)
+    steps["fused"] = waves * spec.fused * (0.3 + rows * layer.k / spec.threads / 100)
+    steps["fused_work"] = share * spec.fused * rows * layer.k / 3e4
+    steps["reduction"] = share * rows * spec.channels * spec.warps_k / 2e4
+
+
+def _count_wgmma(
+    spec: WgmmaRsSpec | WgmmaSsSpec,
+    waves: int,
+    share: int,
+    decode: float,
+    tensor: float,
+    resources: Counts,
+    steps: Counts,
+) -> None:
+    layer = spec.layer
+    own_steps = ceil_div(spec.steps, spec.split)
+    slabs = own_steps * spec.step_slabs
+    instructions = 4 * slabs * spec.row_tiles  # wgmmas that one warpgroup issues
+    tile = spec.rows * spec.columns / 16384
+    promoted = layer.operand == "e4m3"
+    resources["latency"] = waves * own_steps / (spec.weight_stages - 1) * 0.8
+    resources["token_latency"] = waves * slabs / spec.slabs / (spec.token_stages - 1) * 0.5
+    resources["issue"] = share * instructions * spec.warpgroups * 24 / _CYCLES
+    resources["one_warpgroup"] = waves * (
+        instructions * 24 / _CYCLES + (decode + tensor * promoted) / spec.warpgroups
+    )
+    steps["barriers"] = waves * own_steps * 20 / _CYCLES
+    steps["serial_work"] = waves * (decode + tensor) / spec.warpgroups
+    steps["promotion"] = share * promoted * (tensor + slabs * spec.row_tiles * 64 / _CYCLES) / 10
+    steps["staged_output"] = share * tile * bool(spec.staging)
+    steps["direct_output"] = share * tile * (not spec.staging and spec.split == 1)
+    steps["gathered_output"] = share * tile * (spec.split > 1)
+    steps["split"] = waves * (spec.split > 1) * 0.5
+    steps["wide_split"] = waves * (spec.split - 1) * 0.1
+    steps["pair"] = (spec.pair - 1) * 0.3
+
+
+@cache
+def _weights() -> dict[str, Counts]:
+    weights: dict[str, Counts] = json.loads(WEIGHTS_FILE.read_text())
+    return weights
 
 
 def estimate(spec: Spec, m: int, sms: int) -> float:
-    layer, scheme = spec.layer, spec.layer.scheme
-    blocks = ceil_div(m, spec.tokens) * ceil_div(layer.n, spec.channels) * spec.split
-    share = ceil_div(blocks, sms)
-    k = layer.k / spec.split
-    operand_bytes = k * scheme.operand_bytes
-    dram = layer.n * layer.weight_row_bytes / 3.0e6
-    pair = 1 if isinstance(spec, MmaSpec) else spec.pair
-    loads = (spec.channels * k * scheme.bits / 8 + min(m, spec.tokens) * operand_bytes / pair) / 55e3
-    rate = 8192 * 1750 * (0.55 if isinstance(spec, MmaSpec) else 0.95)
-    tensor = max(spec.tokens, 8 if isinstance(spec, MmaSpec) else 32) * spec.channels * operand_bytes / rate
-    decode = spec.channels * operand_bytes / 128 * _DECODE[scheme.decoder] / (3 * 1750)
-    decode *= max(
-        1.0,
-        256
-        / (spec.threads if isinstance(spec, MmaSpec) else 128 * spec.warpgroups)
-        / min(share, spec.resident),
+    resources, steps = counts(spec, m, sms)
+    weights = _weights()[spec.mainloop]
+    busy: float = sum((weights[name] * count) ** SHARPNESS for name, count in resources.items()) ** (
+        1 / SHARPNESS
     )
-    epilogue = spec.tokens * spec.channels / 30e3 * (1 if spec.staging else 2)
-    busy = share * (max(loads, tensor, decode) + 0.15 * (loads + tensor + decode) + epilogue)
-    fixed = 1.2 + 0.6 * (spec.split > 1) + 0.5 * (spec.resident == 1) + 0.3 * ceil_div(share, spec.resident)
-    fixed += 1.2 * (layer.preparation is not None and not spec.fused) + 0.4 * spec.fused * share
-    return fixed + max(dram, busy) + 0.3 * min(dram, busy) - 0.1 * bool(spec.prefetch)
+    return busy + sum(weights[name] * count for name, count in steps.items())

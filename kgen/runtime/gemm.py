@@ -3,26 +3,27 @@
 from __future__ import annotations
 
 import struct
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 
 import torch
 
 from kgen.errors import ArgumentError
 from kgen.formats import MAX_M
-from kgen.layer import FLOAT_BYTES, Layer
+from kgen.layer import Layer
 from kgen.preparations import ExpandSpec
 from kgen.render import render
 from kgen.runtime import select
-from kgen.runtime.arguments import NOTHING, Weights, aligned_rows, output_pitch, overlaps, strided
+from kgen.runtime.arguments import Weights, aligned_rows, output_pitch, overlaps, strided
 from kgen.runtime.driver import Gpu
 from kgen.runtime.usage import needed
 from kgen.spec import MmaSpec, Spec
 
 TORCH_TYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 
-_PARAMS = struct.Struct("64sQq24s24sQqi44x")  # templates/gemm.cuh, after the tensor maps
+_PARAMS = struct.Struct("72sQq24s24sQqiii28x")  # templates/gemm.cuh, after the tensor maps
 _EXPAND = struct.Struct("QqQQq")
 _NO_MAP = bytes(128)
+_MAX_SCALE_STRIDE = 1 << 20  # a tile's block scales are addressed with 32 bits
 _MAX_BLOCKS = (1 << 31) - 1
 
 
@@ -36,14 +37,12 @@ class Gemm:
         with needed(layer):
             self._launch, self._tensor_map = gpu.load(render(spec)), gpu.tensor_map
         self._n, self._out_dtype, self._grouped = layer.n, TORCH_TYPES[layer.out_dtype], layer.tokens_grouped
-        self._out_alignment = 16 if spec.staging else FLOAT_BYTES[layer.out_dtype]
-        self._tokens, self._operand_bytes = spec.tokens, layer.operand_row_bytes
-        self._blocks_across = -(-layer.n // spec.cluster_channels) * spec.cluster
-        self._resident_blocks = None
+        self._out_alignment = spec.out_alignment
+        self._operand_bytes = layer.operand_row_bytes
+        self._pacing = (spec.prefetch << 10) // spec.channels // 128 * 128, spec.late
+        self._grid = lru_cache(maxsize=256)(partial(spec.grid, sms=gpu.sm_count))
         self._boxes = None
         if not isinstance(spec, MmaSpec):
-            if spec.split == 1:
-                self._resident_blocks = max(1, gpu.sm_count * spec.resident // spec.pair) * spec.pair
             weight_map = (
                 layer.n,
                 layer.weight_row_bytes,
@@ -51,7 +50,8 @@ class Gemm:
                 spec.channels,
                 spec.box_bytes,
             )
-            self._boxes = weight_map, spec.tokens // spec.pair, spec.piece_columns if spec.staging else 0
+            piece = (spec.piece_columns, 128) if spec.decodes else (64, 2 * spec.piece_columns)
+            self._boxes = weight_map, spec.tokens // spec.pair, piece if spec.staging else None
         self._expand = None
         if layer.preparation == "expand" and not spec.fused:
             expand = ExpandSpec(layer.arch, layer.k)
@@ -74,13 +74,15 @@ class Gemm:
             out_pitch = output_pitch(out, m, n, self._out_alignment)
         if result is None or out_pitch is None:
             result, out_pitch = x.new_empty((*tokens, n), dtype=self._out_dtype), n
-        blocks = -(-m // self._tokens) * self._blocks_across
+        blocks = self._grid(m)
         if blocks > _MAX_BLOCKS:
             raise ArgumentError(f"m must fit {_MAX_BLOCKS} tiles of {self.spec.name}; got {m}")
 
         x, address, pitch = aligned_rows(x, m, width)
         if scales is not None and len(tokens) != 1:
             scales = scales.reshape((m, -1) if self._grouped else m)
+        if scales is not None and self._grouped and scales.stride(0) > _MAX_SCALE_STRIDE:
+            scales = scales.clone(memory_format=torch.contiguous_format)
         if self._expand:
             launch, rows = self._expand
             operands = x.new_empty((m, self._operand_bytes))
@@ -93,21 +95,22 @@ class Gemm:
             w.packed,
             address,
             pitch,
-            NOTHING if scales is None else strided(scales),
-            NOTHING if bias is None else strided(bias),
+            strided(scales),
+            strided(bias),
             out_address,
             out_pitch,
             m,
+            *self._pacing,
         )
         if self._boxes:
             (weight_map, token_box, out_box), describe = self._boxes, self._tensor_map
             packed = (
                 describe(w.address, *weight_map)
                 + describe(address, m, self._operand_bytes, pitch, token_box, 128)
-                + (describe(out_address, m, 2 * n, 2 * out_pitch, out_box, 128) if out_box else _NO_MAP)
+                + (describe(out_address, m, 2 * n, 2 * out_pitch, *out_box) if out_box else _NO_MAP)
                 + packed
             )
-        self._launch(min(blocks, self._resident_blocks or blocks), 1, packed)
+        self._launch(blocks, 1, packed)
         return result if out is None or result is out else out.copy_(result)
 
 

@@ -10,7 +10,7 @@ from math import log
 from kgen import space
 from kgen.formats import MAX_M
 from kgen.layer import Layer
-from kgen.preparations import ExpandSpec, quantizer_of
+from kgen.preparations import ExpandSpec, gatherer_of, quantizer_of
 from kgen.render import Renderable
 from kgen.runtime import tables
 from kgen.runtime.cost import estimate
@@ -32,6 +32,11 @@ def ranked(layer: Layer, m: int, floats: bool) -> list[Spec]:
     return sorted(usable, key=lambda spec: estimate(spec, m, space.TYPICAL_SMS[layer.arch]))
 
 
+def paced(spec: Spec, m: int) -> Spec:
+    """The launch options that suit a kernel that nobody has measured."""
+    return spec
+
+
 class Menu:
     """A layer's kernels for one kind of input: one for each anchor, and so at most ten."""
 
@@ -46,7 +51,7 @@ class Menu:
 
     def _at(self, anchor: int) -> Spec:
         if anchor not in self._specs:
-            self._specs[anchor] = ranked(self._layer, anchor, self._floats)[0]
+            self._specs[anchor] = paced(ranked(self._layer, anchor, self._floats)[0], anchor)
         return self._specs[anchor]
 
     def choose(self, m: int, sms: int) -> Spec:
@@ -87,7 +92,7 @@ def kernels_for(spec: Spec, floats: bool) -> list[Renderable]:
 
 def all_kernels(layer: Layer, max_m: int = MAX_M) -> list[Renderable]:
     """Every kernel that the runtime can ask for on this layer, from either kind of input."""
-    kernels: list[Renderable] = [quantizer] if (quantizer := quantizer_of(layer)) else []
+    kernels: list[Renderable] = [first] if (first := quantizer_of(layer) or gatherer_of(layer)) else []
     for floats in (True, False):
         for spec in menu(layer, floats).up_to(max_m):
             kernels += kernels_for(spec, floats)

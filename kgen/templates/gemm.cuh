@@ -23,11 +23,11 @@ constexpr bool TOKENS_GROUPED = {{ layer.tokens_grouped }};  // or by one for ea
 
 constexpr int TOKENS = {{ spec.tokens }};  // a block's tile
 constexpr int CHANNELS = {{ spec.channels }};
-constexpr int PREFETCH_BYTES = {{ spec.prefetch * 1024 // spec.channels // 128 * 128 }};  // of each weight row, into L2
 
 using Operand = {{ layer.operand }};
 using Sum = {{ layer.sum }};
 using Out = {{ layer.out_dtype }};
+using Half = {{ "f16" if layer.out_dtype == "f16" else "bf16" }};  // Out, where that has 16 bits
 
 {% include "chunks.cuh" %}
 
@@ -35,6 +35,7 @@ using Out = {{ layer.out_dtype }};
 
 struct Weights {
   const u8* codes;
+  const u8* groups;
   Strided scales;
   const i8* codebook;
   const i8* token_codebook;
@@ -55,9 +56,15 @@ struct alignas(64) Params {
   Out* out;
   i64 out_pitch;
   int m;
+  int prefetch_bytes;  // of each weight row, into L2
+  int late;            // let the next kernel start near this one's end, not at its start
 };
 
-DEVICE int group_at(int k) { return smaller(k / larger(GROUP_K, 1), GROUPS - 1); }
+// The group at `k` from the start of a block. Padding past K takes the last one's scales.
+DEVICE u32 group_at(u32 block, u32 k) {
+  const u32 group = (block * BLOCK_K + k) / larger(GROUP_K, 1);
+  return group < GROUPS ? group : GROUPS - 1;
+}
 
 {% include "scales/" ~ layer.scale_rule ~ ".cuh" %}
 
@@ -77,14 +84,17 @@ template <int WIDTH> DEVICE Tile tile_at(u32 index, int m) {
   return {int((top + within % height) * TOKENS), int(within / height * WIDTH)};
 }
 
-// Asks L2 for the bytes of a weight row from `start` on, up to PREFETCH_BYTES of them.
-DEVICE void prefetch_weights(const Params& p, int channel, int start, int end) {
-  const int bytes = smaller(smaller(end, WEIGHT_ROW_BYTES) - start, PREFETCH_BYTES);
+// Asks L2 for what follows the `loaded` bytes from `start` on, which the mainloop requests by itself.
+// Unless the weights are settled it may not do so yet, and those bytes are asked for too.
+DEVICE void prefetch_weights(const Params& p, int channel, int start, int end, int loaded) {
+  end = smaller(smaller(end, WEIGHT_ROW_BYTES), start + loaded + p.prefetch_bytes);
+  if (p.w.settled) start += loaded;
+  const int bytes = end - start;
   if (WEIGHTS_ALIGNED && bytes > 0 && channel < N)
     ptx::prefetch_l2(p.w.codes + i64(channel) * WEIGHT_ROW_BYTES + start, bytes);
 }
 
 DEVICE void store_output(const Params& p, int token, int channel, float value) {
   Out* to = p.out + token * p.out_pitch + channel;
-  *to = from_bits<Out>(SAME<Out, f32> ? ptx::as_bits(value) : ptx::pack<{{ "bf16" if layer.out_dtype == "f32" else "Out" }}>(value, 0.f));
+  *to = from_bits<Out>(SAME<Out, f32> ? ptx::as_bits(value) : ptx::pack<Half>(value, 0.f));
 }

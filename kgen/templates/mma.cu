@@ -15,9 +15,11 @@ constexpr int DEPTH = {{ spec.depth }};
 constexpr int STAGES = {{ spec.stages }};  // of tokens: 1 holds all of K; otherwise each holds DEPTH rounds
 constexpr int OCTETS = ceil_div(TOKENS, 8);
 constexpr int ROUNDS = ceil_div(BLOCKS, WARPS_K);
+constexpr int LAPS = ceil_div(ROUNDS, DEPTH);
 constexpr int STAGE_BLOCKS = STAGES == 1 ? BLOCKS : DEPTH * WARPS_K;
 constexpr int STAGE_BYTES = STAGE_BLOCKS * FIELDS * 64;
 constexpr int RUN_FIELDS = GROUP_K ? smaller(GROUP_K / FIELD_K, FIELDS) : FIELDS;  // fields under one scale
+constexpr int RUN_K = RUN_FIELDS * FIELD_K;
 constexpr int RUNS = FIELDS / RUN_FIELDS;
 
 struct Shared {
@@ -36,23 +38,41 @@ struct Shared {
 {% endif %}
 {% include "tokens/" ~ (layer.preparation if spec.fused else "copy") ~ ".cuh" %}
 
-// A lane's share of one block: two rows of each tile.
+// A lane's two rows of each tile.
+struct LaneRows {
+  int first_channel;
+  const u8* starts[2 * ROW_TILES];
+
+  DEVICE LaneRows(const Params& p, int first_channel) : first_channel(first_channel) {
+#pragma unroll
+    for (int row = 0; row < 2 * ROW_TILES; ++row) starts[row] = RowWords::lane_start(p.w.codes, channel(row), threadIdx.x % 4);
+  }
+  DEVICE int channel(int row) const { return real_channel(first_channel + 8 * row); }
+};
+
+// A lane's share of one block.
 struct BlockWords {
   RowWords rows[ROW_TILES][2];
   Group groups[ROW_TILES][2][RUNS];
 
-  DEVICE void fetch(const Params& p, int first_channel, int block, int t) {
+  DEVICE void fetch(const Params& p, const LaneRows& lane, u32 block) {
     if (block >= BLOCKS) return;
 #pragma unroll
     for (int row = 0; row < 2 * ROW_TILES; ++row) {
-      const int channel = real_channel(first_channel + 8 * row);
-      rows[row / 2][row % 2].fetch(p.w.codes, channel, block, t);
+      rows[row / 2][row % 2].fetch(lane.starts[row], block, threadIdx.x % 4);
 #pragma unroll
       for (int run = 0; run < RUNS; ++run)
-        groups[row / 2][row % 2][run] = fetch_group(p, channel, group_at(block * BLOCK_K + run * RUN_FIELDS * FIELD_K));
+        groups[row / 2][row % 2][run] = fetch_group(p, lane.channel(row), group_at(block, run * RUN_K));
     }
   }
 };
+
+DEVICE void prefetch_tile(const Params& p, Tile tile, int warp) {
+  if (!ptx::elect()) return;
+#pragma unroll 1
+  for (int row = warp; row < CHANNELS; row += THREADS / 32)
+    prefetch_weights(p, tile.channel + row, 0, WEIGHT_ROW_BYTES, DEPTH * WARPS_K * BLOCK_BYTES);
+}
 
 using Sums = Sum[ROW_TILES][OCTETS][4];
 
@@ -95,30 +115,36 @@ DEVICE void promote(const Params& p, const Shared& s, Sums& sums, const Sums& pa
 
 extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.resident }}) {{ spec.name }}(const __grid_constant__ Params p) {
   Shared& s = shared<Shared>();
-  const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-  const int warp_k = warp % WARPS_K, first_row = warp / WARPS_K * 16 * ROW_TILES + g;
+  const u32 warp = ptx::shuffle(threadIdx.x / 32, 0);  // tells the compiler that it is uniform
+  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  const int warp_k = ptx::shuffle(warp % WARPS_K, 0), first_row = warp / WARPS_K * 16 * ROW_TILES + g;
   const Tile tile = tile_at<CHANNELS>(blockIdx.x, p.m);
   const int rows = smaller(TOKENS, p.m - tile.token);
   const int own_row = threadIdx.x % CHANNELS, own_channel = real_channel(tile.channel + own_row);
 
-  ptx::launch_dependents();
+  if (!p.late) ptx::launch_dependents();
+  if (blockIdx.x >= ceil_div(p.m, TOKENS) * ceil_div(N, CHANNELS)) return ptx::wait_for_inputs();
   if (threadIdx.x < CHANNELS) {
-    const int early_bytes = p.w.settled ? DEPTH * WARPS_K * BLOCK_BYTES : 0;
-    prefetch_weights(p, tile.channel + own_row, early_bytes, WEIGHT_ROW_BYTES);
     if (Finish::CHANNELS_SCALED) p.w.scales.prefetch(Finish::scale_index(own_channel));
     p.bias.prefetch(own_channel);
   }
-  if (!p.w.settled) ptx::wait_for_inputs();
+  if (!p.w.settled) {
+    prefetch_tile(p, tile, warp);
+    ptx::wait_for_inputs();
+  }
+  const LaneRows lane(p, tile.channel + first_row);
   BlockWords ring[DEPTH];
 #pragma unroll
-  for (int d = 0; d < DEPTH; ++d) ring[d].fetch(p, tile.channel + first_row, d * WARPS_K + warp_k, t);
+  for (int d = 0; d < DEPTH; ++d) ring[d].fetch(p, lane, d * WARPS_K + warp_k);
+  if (p.w.settled && p.prefetch_bytes > 0) prefetch_tile(p, tile, warp);
   const Decoder decode(p.w);
   const Finish finish(p);
+  Tokens feed(p, s, tile.token, rows);
   ptx::wait_for_inputs();
 
   const auto channel_scale = Finish::CHANNELS_SCALED ? p.w.scales.fetch(Finish::scale_index(own_channel)) : Strided::Pending{};
-  const auto bias = p.bias.fetch(own_channel);
-  const Tokens feed(p, s, tile.token, rows);
+  const auto bias = p.bias.fetch(own_channel, Strided::MINUS_ZERO);
+  feed.start();
 
   const u8* tokens[OCTETS];
 #pragma unroll
@@ -126,12 +152,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.resident }}) {{ sp
 
   Sums sums = {};
 #pragma unroll 1
-  for (int lap = 0; lap < ceil_div(ROUNDS, DEPTH); ++lap) {
+  for (int lap = 0; lap < LAPS; ++lap) {
     if (STAGES > 1 || lap == 0) feed.await(lap);
+    if (lap == LAPS - 1) ptx::launch_dependents();
 #pragma unroll
     for (int d = 0; d < DEPTH; ++d) {
       const int block = (lap * DEPTH + d) * WARPS_K + warp_k;
-      if (BLOCKS % (DEPTH * WARPS_K) != 0 && block >= BLOCKS) break;
+      if (block >= BLOCKS) break;  // also keeps ptxas from starting several blocks at once, and spilling
       const int offset = lap % STAGES * sizeof(s.tokens[0]) + (STAGES == 1 ? block : d * WARPS_K + warp_k) * FIELDS * 64;
 #pragma unroll
       for (int run = 0; run < RUNS; ++run) {
@@ -139,9 +166,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.resident }}) {{ sp
 #pragma unroll
         for (int field = run * RUN_FIELDS; field < (run + 1) * RUN_FIELDS; ++field)
           multiply_field(GROUP_K ? partial : sums, ring[d], decode, field, tokens, offset);
-        if (GROUP_K) promote(p, s, sums, partial, ring[d], run, group_at(block * BLOCK_K + run * RUN_FIELDS * FIELD_K), rows);
+        if (GROUP_K) promote(p, s, sums, partial, ring[d], run, group_at(block, run * RUN_K), rows);
       }
-      if (ROUNDS > DEPTH) ring[d].fetch(p, tile.channel + first_row, block + DEPTH * WARPS_K, t);
+      if (ROUNDS > DEPTH) ring[d].fetch(p, lane, block + DEPTH * WARPS_K);
     }
   }
 

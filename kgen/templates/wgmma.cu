@@ -23,6 +23,7 @@ constexpr int STAGE_GROUPS = {{ spec.stage_groups }};  // rows of scales that tr
 constexpr int STAGE_SLABS = {{ spec.slabs }};  // a stage of tokens, in slabs of 128 bytes of K
 constexpr int STEP_SCALES = {{ spec.step_scales }};  // words that travel with the tokens
 constexpr int TOKEN_STAGES = {{ spec.token_stages }};
+constexpr int PIECE_COLUMNS = {{ spec.piece_columns }};  // a piece of output is 64 rows of these
 constexpr int STAGING = {{ spec.staging }};  // pieces of output that a warpgroup can stage; 0 stores directly
 constexpr int CONSUMER_REGISTERS = {{ spec.consumer_registers }};
 constexpr int PRODUCER_REGISTERS = {{ spec.producer_registers }};
@@ -36,14 +37,14 @@ constexpr int PRODUCER_REGISTERS = {{ spec.producer_registers }};
 DEVICE void consume(const Params& p, Shared& s, int warp) {
   if (!p.w.settled) ptx::wait_for_inputs();
   Mainloop mainloop(p, s, warp);
-  const Epilogue epilogue = {p, s, Finish(p), warp};
+  const Finish finish(p);
   ptx::wait_for_inputs();
   Cursor<1> factors;
   for (Walk walk(p); walk.more(); walk.next()) {
     Sums sums = {};
     mainloop.run(sums, walk);
     ptx::wait(s.factor_ring.full[0], factors.phase);
-    epilogue.store(sums, walk.tile());
+    Epilogue(p, s, finish, warp).store(sums, walk.tile());
     release(s.factor_ring.empty[0]);
     factors.advance();
   }
@@ -55,30 +56,32 @@ extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.resident }}){% if 
 {{ spec.name }}(const __grid_constant__ Params p) {
   Shared& s = shared<Shared>();
   const int warp = ptx::shuffle(threadIdx.x / 32, 0);  // tells the compiler that it is uniform
-  const bool leader = threadIdx.x % 32 == 0;
 
-  ptx::launch_dependents();
-  if (warp == WARPS && leader) {
+  if (!p.late) ptx::launch_dependents();
+  if (!Walk(p).more()) return ptx::wait_for_inputs();
+  if (warp == WARPS && ptx::elect()) {
     ptx::prefetch_map(p.weight_map);
     ptx::prefetch_map(p.token_map);
     if (STAGING) ptx::prefetch_map(p.out_map);
   }
-  if (threadIdx.x == 0) init_barriers(s);
+  if (warp == 0 && ptx::elect()) init_barriers(s);
   ptx::sync_block();
-  if (PAIR > 1) sync_cluster();  // the peer's barriers are ready for this block's copies
+  // A pair must not signal each other's barriers before they are ready. Weights need not wait for that.
+  if (PAIR > 1) ptx::cluster_arrive();
+  if (PAIR > 1 && warp != WARPS) ptx::cluster_wait();
 
   if (warp < WARPS) {
     if constexpr (CONSUMER_REGISTERS > PRODUCER_REGISTERS) ptx::claim_registers<CONSUMER_REGISTERS>();
     consume(p, s, warp);
   } else {
     if constexpr (CONSUMER_REGISTERS > PRODUCER_REGISTERS) ptx::release_registers<PRODUCER_REGISTERS>();
-    if (warp == WARPS && leader) feed_weights(p, s);
-    if (warp == WARPS + 1 && leader) feed_tokens(p, s);
+    if (warp == WARPS && ptx::elect()) feed_weights(p, s);
+    if (warp == WARPS + 1 && ptx::elect()) feed_tokens(p, s);
     if (warp == WARPS + 2) feed_factors(p, s);
-    if (warp == WARPS + 3) prefetch_first_tile(p);
     if (warp == WARPS + 3) Mainloop::feed_scales(p, s);
     ptx::sync_warp();
+    if (PAIR > 1 && warp == WARPS) ptx::cluster_wait();
     if (SPLIT > 1) sync_cluster();  // the consumers meet the cluster once, in the epilogue
   }
-  if (PAIR > 1) sync_cluster();  // the peer may still be signalling this block's barriers
+  if (PAIR * SPLIT > 1) sync_cluster();  // a peer may still be using this block's shared memory
 }

@@ -16,6 +16,12 @@ DEVICE float shuffle_xor(float value, int mask) { return __shfl_xor_sync(~0u, va
 DEVICE void launch_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
 DEVICE void wait_for_inputs() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
+// True in one lane of a whole warp. Knowing that, ptxas issues a bulk copy without a loop over lanes.
+DEVICE bool elect() {
+  u32 chosen;
+  asm volatile("{\n.reg .pred chosen;\nelect.sync _|chosen, 0xffffffff;\nselp.u32 %0, 1, 0, chosen;\n}" : "=r"(chosen));
+  return chosen;
+}
 // A hint, so it is safe before the wait. The address and the size are multiples of 16.
 DEVICE void prefetch_l2(const void* p, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(p), "r"(bytes));
@@ -23,6 +29,7 @@ DEVICE void prefetch_l2(const void* p, int bytes) {
 {% else %}
 DEVICE void launch_dependents() {}
 DEVICE void wait_for_inputs() {}
+DEVICE bool elect() { return threadIdx.x % 32 == 0; }
 DEVICE void prefetch_l2(const void*, int) {}
 {% endif %}
 DEVICE void prefetch_line(const void* p) { asm volatile("prefetch.global.L2 [%0];" :: "l"(p)); }

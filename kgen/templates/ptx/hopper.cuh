@@ -9,11 +9,6 @@ template <int COUNT> DEVICE void claim_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(COUNT));
 }
 
-DEVICE int cluster_rank() {
-  int rank;
-  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
-  return rank;
-}
 // Every thread of the cluster arrives. The arrival is relaxed: it publishes no ordinary store.
 DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
@@ -21,6 +16,14 @@ DEVICE u32 address_in(int rank, const void* p) {
   u32 address;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(p)), "r"(rank));
   return address;
+}
+// Makes this thread's stores to shared memory visible to the blocks that it next meets at a barrier.
+DEVICE void publish_shared() { asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory"); }
+DEVICE Chunk load_from(int rank, const void* p) {
+  Chunk c;
+  asm volatile("ld.shared::cluster.v4.u32 {{ operands(0, 4) }}, [%4];"
+               : {{ constraints("=r", "c.words", 4) }} : "r"(address_in(rank, p)) : "memory");
+  return c;
 }
 
 DEVICE void init_barrier(Barrier& b, int arrivals) {
@@ -71,13 +74,6 @@ DEVICE void copy_word_async(void* to, const void* from) {
 }
 DEVICE void arrive_after_copies(Barrier& b) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" :: "r"(shared_address(&b)) : "memory");
-}
-// `to` and `b` name places in the shared memory of block `rank`.
-DEVICE void send(int rank, Chunk* to, const Chunk& c, Barrier& b) {
-  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
-               " [%0], {{ operands(1, 4) }}, [%5];"
-               :: "r"(address_in(rank, to)), {{ constraints("r", "c.words", 4) }},
-                  "r"(address_in(rank, &b)) : "memory");
 }
 
 DEVICE void store_box(const TensorMap& map, int column, int row, const void* from) {

@@ -20,7 +20,7 @@ template <int PENDING> DEVICE void wait_for_copies() {
 {% set types = "s32.s8.s8.s32" if layer.sum == "int" else ["f32", layer.operand, layer.operand, "f32"] | join(".") %}
 template <class T, class Sum> DEVICE void mma(Sum (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   static_assert(SAME<T, {{ layer.operand }}>);
-  asm("mma.sync.aligned.m16n8k{{ layer.step_k }}.row.col.{{ types }} "
+  asm volatile("mma.sync.aligned.m16n8k{{ layer.step_k }}.row.col.{{ types }} "
       "{{ operands(0, 4) }}, {{ operands(4, 4) }}, {{ operands(8, 2) }}, {{ operands(0, 4) }};"
       : {{ constraints("+r" if layer.sum == "int" else "+f", "d", 4) }}
       : {{ constraints("r", "a", 4) }}, "r"(b0), "r"(b1));

@@ -1,4 +1,5 @@
 // Scale rule: a scale and a zero point for each group of a weight row, stored as [GROUPS][GROUP_PITCH].
+// A power of two for each row is left to the epilogue, so that scaled weights stay within fp16's range.
 constexpr int GROUP_PITCH = ceil_div(N, 4) * 4;
 
 {% if layer.format.scale_bits == 16 %}
@@ -15,8 +16,8 @@ struct alignas(8) Group {
 };
 {% endif %}
 
-DEVICE Group fetch_group(const Params& p, int channel, int group) {
-  return reinterpret_cast<const Group*>(p.w.scales.data)[i64(group) * GROUP_PITCH + channel];
+DEVICE Group fetch_group(const Params& p, int channel, u32 group) {
+  return (reinterpret_cast<const Group*>(p.w.groups) + channel)[u64(group) * GROUP_PITCH];
 }
 // A mainloop scales either a group's partial sum or its decoded weights.
 DEVICE float group_scale(const Params&, Group group, int) { return group.scale(); }
@@ -25,8 +26,8 @@ DEVICE u32 scale_operand(u32 operand, Group group) {
 }
 
 struct Finish {
-  static constexpr bool CHANNELS_SCALED = false;
-  static DEVICE int scale_index(int) { return 0; }
+  static constexpr bool CHANNELS_SCALED = true;
+  static DEVICE int scale_index(int channel) { return channel; }
   DEVICE explicit Finish(const Params&) {}
-  DEVICE float operator()(float sum, float, float) const { return sum; }
+  DEVICE float operator()(float sum, float, float channel) const { return sum * channel; }
 };

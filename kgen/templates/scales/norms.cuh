@@ -4,9 +4,11 @@
 struct Finish {
   static constexpr bool CHANNELS_SCALED = true;
   static DEVICE int scale_index(int channel) { return channel; }
-  float step;
-  DEVICE explicit Finish(const Params& p) : step(p.w.steps ? p.w.steps[0] * p.w.steps[1] : p.w.step) {}
+  float steps[2];
+  DEVICE explicit Finish(const Params& p) : steps{p.w.step, 1.f} {
+    if (p.w.steps) steps[0] = p.w.steps[0], steps[1] = p.w.steps[1];
+  }
   DEVICE float operator()(float sum, float token, float channel) const {
-    return sum * (token * channel * step);
+    return sum * (token * channel * (steps[0] * steps[1]));
   }
 };

@@ -1,11 +1,14 @@
 // Float tokens: each block quantizes its own, which saves a launch.
 struct Tokens {
-  DEVICE Tokens(const Params& p, Shared& s, int first, int rows) {
-    constexpr int TEAM = THREADS / TOKENS;
-    const int token = threadIdx.x / TEAM;
-    quantize_row<TEAM, STAGE_BYTES>(p.x + (first + smaller(token, rows - 1)) * p.x_pitch, s.tokens[0][token],
-                                    s.token_scales[token], 1, s.scratch);
-  }
+  static constexpr int TEAM = THREADS / TOKENS;
+  Shared& s;
+  const int token;
+  const u8* const x;
+
+  DEVICE Tokens(const Params& p, Shared& s, int first, int rows)
+      : s(s), token(threadIdx.x / TEAM), x(p.x + (first + smaller(token, rows - 1)) * p.x_pitch) {}
+
+  DEVICE void start() { quantize_row<TEAM, STAGE_BYTES>(x, s.tokens[0][token], s.token_scales[token], 1, s.scratch); }
   DEVICE void await(int) const { ptx::sync_block(); }
   DEVICE void publish_scales() const {}
 };

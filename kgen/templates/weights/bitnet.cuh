@@ -3,12 +3,17 @@
 struct RowWords {
   u32 shares[FIELDS][1];
 
-  DEVICE void fetch(const u8* codes, int channel, int block, int t) {
-    const u32* row = reinterpret_cast<const u32*>(codes) + i64(channel / 16) * K + (channel & 8) * 2 + channel % 8;
+  static DEVICE const u8* lane_start(const u8* codes, int channel, int t) {
+    return codes + 4 * (i64(channel / 16) * K + t / 2 * 32 + (channel & 8) * 2 + t % 2 * 8 + channel % 8);
+  }
+
+  // A word for each weight along K: there are as many rows in a tile as weights in a word.
+  DEVICE void fetch(const u8* start, u32 block, int t) {
+    const u32* at = reinterpret_cast<const u32*>(start) + u64(block) * BLOCK_K;
 #pragma unroll
     for (int field = 0; field < FIELDS; ++field) {
-      const int k = block * BLOCK_K + field * FIELD_K + 16 * t;
-      shares[field][0] = K % BLOCK_K == 0 || k < K ? row[k / 32 * 32 + t % 2 * 8] : 0;
+      const bool inside = K % BLOCK_K == 0 || block * BLOCK_K + field * FIELD_K + 16 * t < K;
+      shares[field][0] = inside ? at[field * FIELD_K] : 0;
     }
   }
 

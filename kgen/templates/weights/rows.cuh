@@ -2,14 +2,18 @@
 struct RowWords {
   Chunk segments[SEGMENTS];
 
-  DEVICE void fetch(const u8* codes, int channel, int block, int t) {
-    const u8* row = codes + i64(channel) * WEIGHT_ROW_BYTES;
+  static DEVICE const u8* lane_start(const u8* codes, int channel, int t) {
+    return codes + i64(channel) * WEIGHT_ROW_BYTES + 16 * t;
+  }
+
+  DEVICE void fetch(const u8* start, u32 block, int t) {
+    const u8* at = start + u64(block) * BLOCK_BYTES;
 #pragma unroll
     for (int s = 0; s < SEGMENTS; ++s) {
       const int offset = block * BLOCK_BYTES + 64 * s + 16 * t;
       const bool inside = WEIGHT_ROW_BYTES % BLOCK_BYTES == 0 || offset < WEIGHT_ROW_BYTES;
-      if (!WEIGHTS_ALIGNED) segments[s] = gather_chunk<WEIGHT_ROW_BYTES>(row, offset);
-      else segments[s] = inside ? ptx::load_once(row + offset) : Chunk{};
+      if (!WEIGHTS_ALIGNED) segments[s] = gather_chunk<WEIGHT_ROW_BYTES>(start - 16 * t, offset);
+      else segments[s] = inside ? ptx::load_once(at + 64 * s) : Chunk{};
     }
   }
 

@@ -3,7 +3,6 @@ constexpr int STEPS = ceil_div(BLOCKS, STEP_BLOCKS);
 constexpr int STEP_BYTES = STEP_BLOCKS * BLOCK_BYTES;
 constexpr int STEP_SLABS = STEP_BLOCKS * FIELDS / 2;
 constexpr int BOXES = STEP_BYTES / BOX_BYTES;
-constexpr int PIECE_COLUMNS = ROWS_ARE_CHANNELS ? 32 : 64;  // a piece of output is 64 channels wide
 constexpr int PIECE_BYTES = 64 * PIECE_COLUMNS * 2;
 
 using Sums = Sum[ROW_TILES][COLUMNS / 2];
@@ -43,14 +42,12 @@ struct Shared {
   Ring<WEIGHT_STAGES> weight_ring;
   Ring<TOKEN_STAGES> token_ring;
   Ring<1> factor_ring;
-  Barrier inbox_full;
 };
 
 DEVICE void init_barriers(Shared& s) {
   s.weight_ring.init(1, WARPS);
   s.token_ring.init(STEP_SCALES ? 1 + 32 : 1, WARPS * PAIR);
   s.factor_ring.init(32, WARPS);
-  ptx::init_barrier(s.inbox_full, 1);
   ptx::fence_barrier_init();
 }
 
@@ -68,7 +65,7 @@ template <int FEEDERS = 1> DEVICE void release(Barrier& empty) {
 }
 
 // Where byte `column` of `row` lies in a tile whose rows are WIDTH bytes, as the copy engine swizzles it.
-template <int WIDTH> DEVICE int swizzled(int row, int column) {
+template <int WIDTH> DEVICE u32 swizzled(u32 row, u32 column) {
   return row * WIDTH + (column ^ (row * WIDTH / 128 % (WIDTH / 16) * 16));
 }
 
@@ -118,9 +115,9 @@ DEVICE void feed_weights(const Params& p, Shared& s) {
         ptx::load_box(s.weights[at.stage][box], p.weight_map, step * STEP_BYTES + box * BOX_BYTES, channel, full);
 #pragma unroll 1
       for (int i = 0; i < STAGE_GROUPS && group_bytes > 0; ++i) {
-        const i64 group = group_at(step * STEP_BLOCKS * BLOCK_K + i * GROUP_K);
+        const i64 group = group_at(step * STEP_BLOCKS, i * GROUP_K);
         ptx::load_bytes(&s.groups[(at.stage * STAGE_GROUPS + i) * CHANNELS],
-                        p.w.scales.data + (group * PITCH + channel) * sizeof(Group), group_bytes, full);
+                        p.w.groups + (group * PITCH + channel) * sizeof(Group), group_bytes, full);
       }
     }
   }
@@ -146,38 +143,42 @@ DEVICE void feed_tokens(const Params& p, Shared& s) {
       }
     }
   }
-}
-
-// Gathers what the epilogue multiplies by and adds, while the mainloop runs.
-DEVICE void feed_factors(const Params& p, Shared& s) {
-  const int lane = threadIdx.x % 32;
-  ptx::wait_for_inputs();
-  Cursor<1> at;
-  for (Walk walk(p); walk.more(); walk.next(), at.advance()) {
-    const Tile tile = walk.tile();
-    ptx::wait(s.factor_ring.empty[0], at.phase ^ 1);
-#pragma unroll 2
-    for (int i = lane; i < larger(TOKENS, CHANNELS); i += 32) {
-      const int channel = smaller(tile.channel + i, N - 1);
-      const auto scale = Finish::CHANNELS_SCALED ? p.w.scales.fetch(Finish::scale_index(channel)) : Strided::Pending{};
-      const auto bias = p.bias.fetch(channel);
-      const auto token = TOKENS_SCALED ? p.token_scales.fetch(smaller(tile.token + i, p.m - 1)) : Strided::Pending{};
-      if (i < CHANNELS) s.channel_factors[i] = {scale.value(), bias.value()};
-      if (i < TOKENS) s.token_factors[i] = token.value();
-    }
-    ptx::arrive(s.factor_ring.full[0]);
-  }
+  ptx::launch_dependents();
 }
 
 // Starts DRAM on what the ring cannot hold, or may not load, before the inputs are ready.
 DEVICE void prefetch_first_tile(const Params& p) {
   const Walk walk(p);
   const Tile tile = walk.tile();
-  const int first_step = walk.first_step + (p.w.settled ? WEIGHT_STAGES : 0);
+  const int end = smaller(tile.channel + CHANNELS, N);
   if (tile.token > 0) return;
-  for (int channel = tile.channel + threadIdx.x % 32; channel < smaller(tile.channel + CHANNELS, N); channel += 32) {
-    prefetch_weights(p, channel, first_step * STEP_BYTES, walk.end_step * STEP_BYTES);
+  for (int channel = tile.channel + threadIdx.x % 32; channel < end; channel += 32) {
     if (Finish::CHANNELS_SCALED) p.w.scales.prefetch(Finish::scale_index(channel));
     p.bias.prefetch(channel);
+  }
+  if (p.prefetch_bytes > 0 && ptx::elect())
+    for (int channel = tile.channel; channel < end; ++channel)
+      prefetch_weights(p, channel, walk.first_step * STEP_BYTES, walk.end_step * STEP_BYTES, WEIGHT_STAGES * STEP_BYTES);
+}
+
+// Gathers what the epilogue multiplies by and adds, while the mainloop runs.
+DEVICE void feed_factors(const Params& p, Shared& s) {
+  const int lane = threadIdx.x % 32;
+  prefetch_first_tile(p);
+  ptx::wait_for_inputs();
+  Cursor<1> at;
+  for (Walk walk(p); walk.more(); walk.next(), at.advance()) {
+    const Tile tile = walk.tile();
+    ptx::wait(s.factor_ring.empty[0], at.phase ^ 1);
+#pragma unroll 1
+    for (int i = lane; i < larger(TOKENS, CHANNELS); i += 32) {
+      const int channel = smaller(tile.channel + i, N - 1);
+      const auto scale = Finish::CHANNELS_SCALED ? p.w.scales.fetch(Finish::scale_index(channel)) : Strided::Pending{};
+      const auto bias = p.bias.fetch(channel, Strided::MINUS_ZERO);
+      const auto token = TOKENS_SCALED ? p.token_scales.fetch(smaller(tile.token + i, p.m - 1)) : Strided::Pending{};
+      if (i < CHANNELS) s.channel_factors[i] = {scale.value(), bias.value()};
+      if (i < TOKENS) s.token_factors[i] = token.value();
+    }
+    ptx::arrive(s.factor_ring.full[0]);
   }
 }

@@ -63,17 +63,21 @@ struct Mainloop {
     Cursor<TOKEN_STAGES> at;
     for (Walk walk(p); walk.more(); walk.next()) {
       const Tile tile = walk.tile();
+      const Strided token_scales = p.token_scales.from(tile.token);
+      const Strided run_scales = p.w.scales.from(real_channel(tile.channel + lane % RUNS * RUN_COLUMNS) / SCALE_ROWS);
+      // This loop must keep up with the tensor cores on 32 registers. The host keeps strides short enough.
+      const int stride = token_scales.stride, last = (smaller(TOKENS, p.m - tile.token) - 1) * stride;
 #pragma unroll 1
       for (int group = walk.first_step; group < walk.end_step; ++group, at.advance()) {
-        u32* to = s.step_scales[at.stage];
+        u32* to = s.step_scales[at.stage] + lane;
         ptx::wait(s.token_ring.empty[at.stage], at.phase ^ 1);
+        const u8* column = reinterpret_cast<const u8*>(token_scales.group_word(0, group));
+        int offset = lane * stride;
+        ptx::pin(offset);  // or every copy's offset would be hoisted, and spill
 #pragma unroll
-        for (int i = lane; i < TOKENS * TOKENS_GROUPED; i += 32)
-          if (tile.token + i < p.m) ptx::copy_word_async(to + i, p.token_scales.group_word(tile.token + i, group));
-        if (WEIGHTS_GROUPED && lane < RUNS) {
-          const int row = real_channel(tile.channel + lane * RUN_COLUMNS) / SCALE_ROWS;
-          ptx::copy_word_async(to + TOKENS + lane, p.w.scales.group_word(row, group));
-        }
+        for (int i = 0; i < TOKENS * TOKENS_GROUPED; i += 32, offset += 32 * stride)
+          ptx::copy_word_async(to + i, column + u32(smaller(offset, last)));
+        if (WEIGHTS_GROUPED && lane < RUNS) ptx::copy_word_async(to + TOKENS, run_scales.group_word(0, group));
         ptx::arrive_after_copies(s.token_ring.full[at.stage]);
       }
     }

@@ -102,12 +102,11 @@ void load_bytes(void* to, const void* from, int bytes, void* barrier) {
   start_transfer(*self->block, offset, bytes, barrier, [=](u8* shared) { memcpy(shared + offset, from, bytes); });
 }
 
-void send(int rank, void* to, const void* chunk, void* barrier) {
+void load_from(int rank, const void* from, void* chunk) {
   NOTE_CALLER();
-  struct { u8 bytes[CHUNK]; } value;
-  memcpy(&value, chunk, CHUNK);
-  int offset = shared_offset(to, CHUNK, CHUNK);
-  start_transfer(peer(rank), offset, CHUNK, barrier, [=](u8* shared) { memcpy(shared + offset, &value, CHUNK); });
+  int offset = shared_offset(from, CHUNK, CHUNK);
+  check_quiet(peer(rank), offset, CHUNK, READ);
+  memcpy(chunk, peer(rank).shared + offset, CHUNK);
 }
 
 void store_box(const void* map, int column, int row, const void* from) {

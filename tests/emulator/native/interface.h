@@ -54,7 +54,7 @@ void commit_copies();
 void wait_for_copies(int pending);
 void load_box(void* to, const void* map, int column, int row, void* barrier, u32 ranks);
 void load_bytes(void* to, const void* from, int bytes, void* barrier);
-void send(int rank, void* to, const void* chunk, void* barrier);
+void load_from(int rank, const void* from, void* chunk);
 void store_box(const void* map, int column, int row, const void* from);
 void commit_stores();
 void wait_for_store_reads();

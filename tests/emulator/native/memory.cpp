@@ -56,7 +56,7 @@ void end_async(Block& block, int offset, int bytes, Access access) { count_async
 
 Block& peer(int rank) {
   if (rank < 0 || rank >= launch->cluster) fault("no rank %d in a cluster of %d", rank, launch->cluster);
-  if (!cluster.blocks[rank].live) fault("signals or writes rank %d, which has exited", rank);
+  if (!cluster.blocks[rank].live) fault("signals or touches rank %d, which has exited", rank);
   return cluster.blocks[rank];
 }
 

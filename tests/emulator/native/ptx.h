@@ -67,7 +67,12 @@ WRAPPER void multicast_box(void* to, const TensorMap& map, int column, int row, 
   emu::load_box(to, &map, column, row, &b, ranks);
 }
 WRAPPER void load_bytes(void* to, const void* from, int bytes, Barrier& b) { emu::load_bytes(to, from, bytes, &b); }
-WRAPPER void send(int rank, Chunk* to, Chunk c, Barrier& b) { emu::send(rank, to, &c, &b); }
+WRAPPER void publish_shared() {}
+WRAPPER Chunk load_from(int rank, const void* p) {
+  Chunk c;
+  emu::load_from(rank, p, &c);
+  return c;
+}
 WRAPPER void store_box(const TensorMap& map, int column, int row, const void* from) {
   emu::store_box(&map, column, row, from);
 }
