@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from kgen.errors import CacheMissError as CacheMissError
     from kgen.errors import KgenError as KgenError
     from kgen.formats import Format as Format
+    from kgen.models.pretrained import from_pretrained as from_pretrained
+    from kgen.models.swap import quantize_model as quantize_model
+    from kgen.nn import Linear as Linear
     from kgen.ops import linear as linear
     from kgen.ops import quantize_activation as quantize_activation
     from kgen.quantizers import quantize as quantize
@@ -29,12 +32,15 @@ _HOMES = {
     "Format": "formats",
     "Kernel": "runtime.kernel",
     "KgenError": "errors",
+    "Linear": "nn",
     "Weight": "weight",
     "from_checkpoint": "checkpoints.reader",
+    "from_pretrained": "models.pretrained",
     "get_kernel": "runtime.kernel",
     "linear": "ops",
     "quantize": "quantizers",
     "quantize_activation": "ops",
+    "quantize_model": "models.swap",
 }
 __all__ = sorted(_HOMES)
 

@@ -23,3 +23,11 @@ class DeviceError(KgenError, RuntimeError):
 
 class CacheMissError(KgenError, RuntimeError):
     """A kernel is in no cache, and KGEN_NO_COMPILE forbids compiling it."""
+
+
+class GradientError(KgenError, RuntimeError):
+    """A gradient was asked for through one of kgen's layers, which are for inference."""
+
+
+class DependencyError(KgenError, ImportError):
+    """An optional package is missing, or too old."""

@@ -6,7 +6,9 @@ from collections.abc import Callable
 from functools import cache
 
 import torch
+from torch.compiler import is_compiling
 
+from kgen import tracing
 from kgen.activation import Activation
 from kgen.checks import checked_tensor
 from kgen.errors import ArgumentError, ArgumentTypeError
@@ -29,11 +31,19 @@ def linear(
 
     On a GPU a kernel runs, or the error says why none can. On the CPU the PyTorch reference runs.
     """
+    if is_compiling() or (torch.is_grad_enabled() and (_wants_gradient(x) or _wants_gradient(bias))):
+        return tracing.linear(x, w, bias, out, out_dtype)  # the dispatcher would double a plain call's cost
     return bound(w).linear(x, w, bias, out, out_dtype)
+
+
+def _wants_gradient(value: object) -> bool:
+    return getattr(value, "requires_grad", False)
 
 
 def quantize_activation(x: torch.Tensor, w: Weight) -> Activation:
     """x as w's scheme quantizes it, to be used by every layer that takes the same input."""
+    if is_compiling():
+        return tracing.quantize_activation(x, w)
     return bound(w).quantize_activation(x, w)
 
 

@@ -12,6 +12,7 @@ from kgen.checks import refuse_capture
 from kgen.codes import checked_layer, with_fitting_scale_bits
 from kgen.errors import ArgumentError, ArgumentTypeError
 from kgen.formats import MAX_N, Format, as_format, checked_size
+from kgen.operands import Operands
 from kgen.plain import PlainLayer
 
 
@@ -22,7 +23,17 @@ class Weight:
     or adopts its storage synchronizes the device, and is refused during CUDA graph capture.
     """
 
-    __slots__ = ("__weakref__", "_bound", "_device", "_format", "_input_key", "_k", "_n", "_tensors")
+    __slots__ = (
+        "__weakref__",
+        "_bound",
+        "_device",
+        "_format",
+        "_input_key",
+        "_k",
+        "_n",
+        "_operands",
+        "_tensors",
+    )
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise ArgumentTypeError(
@@ -40,6 +51,7 @@ class Weight:
         self._tensors = tensors
         self._device = tensors["codes"].device
         self._bound: Any = None  # the runtime's cache of addresses
+        self._operands = Operands(self)
         storage.synchronize(self._device)
         self._input_key = storage.input_key(format, k, tensors)
 

@@ -1,0 +1,91 @@
+"""A model's folder: finding it, and reading its safetensors files one tensor at a time."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from kgen.errors import ArgumentError, ArgumentTypeError
+
+
+def model_folder(path: str | os.PathLike[str], revision: str | None) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentTypeError(f"path must be a folder or a model's name on the hub; got {path!r}")
+    if Path(path).is_dir():
+        return Path(path)
+    from huggingface_hub import snapshot_download
+
+    wanted = {"allow_patterns": ["*.json", "*.safetensors"], "ignore_patterns": ["*/*", "consolidated*"]}
+    try:
+        return Path(snapshot_download(os.fspath(path), revision=revision, **wanted))
+    except (OSError, ValueError) as error:
+        raise ArgumentError(
+            f"path must be a folder or a model's name on the hub; got {os.fspath(path)!r} ({error})"
+        ) from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ArgumentError(f"{path} must be a JSON file; got {error}") from error
+    if not isinstance(content, dict):
+        raise ArgumentError(f"{path} must hold a JSON object; got {type(content).__name__}")
+    return content
+
+
+class TensorFiles:
+    def __init__(self, folder: Path) -> None:
+        self._homes: dict[str, Path] = {}
+        for path in _weight_files(folder):
+            with _opened(path) as file:
+                for key in list(file.keys()):
+                    if self._homes.setdefault(key, path) != path:
+                        raise ArgumentError(f"{key} must be in one file; got {self._homes[key]} and {path}")
+
+    @property
+    def keys(self) -> list[str]:
+        return list(self._homes)
+
+    def read(self, key: str, device: torch.device) -> torch.Tensor:
+        """A copy. The file is unmapped at once, so that what has been read does not stay in memory."""
+        with _opened(self._homes[key]) as file:
+            return file.get_tensor(key).to(device, copy=True)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, "pt") as file:
+            yield file
+    except (OSError, SafetensorError) as error:
+        raise ArgumentError(f"{path} must be a whole safetensors file; got {error}") from error
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    # AutoGPTQ names its files after their format, so the usual names only come first.
+    for pattern in ("model.safetensors", "model.safetensors.index.json", "*.safetensors.index.json"):
+        if len(found := list(folder.glob(pattern))) == 1:
+            return _indexed(found[0]) if found[0].suffix == ".json" else found
+    if len(found := sorted(folder.glob("*.safetensors"))) != 1:
+        raise ArgumentError(
+            f"{folder} must hold one safetensors file, or several with an index; "
+            f"got {[path.name for path in found]}"
+        )
+    return found
+
+
+def _indexed(index: Path) -> list[Path]:
+    names = read_json(index).get("weight_map")
+    if not isinstance(names, dict) or any(
+        not isinstance(n, str) or Path(n).name != n for n in names.values()
+    ):
+        raise ArgumentError(f"{index} must have a weight_map that names files in its own folder")
+    return [index.parent / name for name in sorted(set(names.values()))]

@@ -1,0 +1,188 @@
+"""Loads a checkpoint into a transformers model, one layer at a time, so that no float copy of it exists."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from kgen.checkpoints.reader import Loaded, Reader
+from kgen.checks import FLOATS, checked_float_type, checked_tensor
+from kgen.errors import ArgumentError, KgenError
+from kgen.formats import Format, as_format
+from kgen.models import skeleton, swap
+from kgen.models.files import TensorFiles, model_folder, read_json
+from kgen.models.fusion import join_siblings
+from kgen.models.normed import NormedLinear
+from kgen.nn import WEIGHT_PREFIX, Linear, under
+from kgen.storage import checked_device
+from kgen.weight import Weight
+
+_NORM_EPS = "input_norm_eps"  # in the quantization_config that kgen saves
+
+
+def from_pretrained(
+    path: str | os.PathLike[str],
+    *,
+    device: torch.device | str | int | None = None,
+    dtype: torch.dtype | None = None,
+    format: str | Format | None = None,
+    fuse: bool = True,
+    revision: str | None = None,
+    progress: bool = True,
+    **settings: Any,
+) -> Any:
+    """A transformers model on kgen's layers, from a folder or a name on the Hugging Face hub.
+
+    `device` defaults to the GPU if there is one, and `dtype` to the checkpoint's, with bf16 for float32.
+    A float checkpoint needs a `format` to be quantized to. `settings` override those of the model's config.
+    """
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = checked_device(device)
+    format = None if format is None else as_format(format)
+    folder = model_folder(path, revision)
+    config = skeleton.read_config(folder, settings)
+    reader = _reader(folder, config, format)
+    if dtype is None:
+        dtype = torch.float16 if config.dtype is torch.float16 else torch.bfloat16
+    files = TensorFiles(folder)
+    model = skeleton.empty_model(folder, config, checked_float_type("dtype", dtype), device)
+    swap.mark_as_quantized(model)
+
+    loader = _Loader(model, files, device)
+    layers = [name for name, module in model.named_modules() if swap.is_float_linear(module)]
+    to_quantize = {names[0] for names in swap.chosen_layers(model, (), head=False)}
+    for name in tqdm(layers, desc="loading", unit="layer", disable=not progress):
+        if reader:
+            loader.load_quantized(name, reader)
+        elif format and name in to_quantize:
+            loader.quantize(name, format)
+    loader.load_the_rest()
+    if fuse:
+        join_siblings(model)
+    return model
+
+
+class _SavedReader:
+    """Reads what `save_pretrained` wrote of a model on kgen's layers, as a Reader does other formats."""
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        if config.get("version") != (known := swap.SAVED_CONFIG["version"]):
+            raise ArgumentError(
+                f"quantization_config must be of version {known}; got {config.get('version')!r}: upgrade kgen"
+            )
+        self._eps = config.get(_NORM_EPS)
+
+    def load(
+        self, name: str, tensors: Mapping[str, torch.Tensor], shape: Iterable[int], classes: Iterable[str]
+    ) -> Loaded | None:
+        if not (state := under(WEIGHT_PREFIX, tensors)):
+            return None
+        try:
+            w, norm = Weight.from_state_dict(state), None
+            if list(w.shape) != list(shape):
+                raise ArgumentError(f"the weight must have shape {list(shape)}; got {list(w.shape)}")
+            rest = {key: t for key, t in tensors.items() if not key.startswith(WEIGHT_PREFIX)}
+            if self._eps is not None and (gains := rest.pop("rms_norm.weight", None)) is not None:
+                norm = checked_tensor("rms_norm.weight", gains, FLOATS, w.shape[1:]), self._eps
+            bias = checked_tensor("bias", rest.pop("bias"), FLOATS, w.shape[:1]) if "bias" in rest else None
+            if rest:
+                raise ArgumentError(f"it has no place for {list(rest)}")
+            return Loaded(w, bias, norm)
+        except KgenError as error:
+            error.args = (f"layer {name}: {error}",)
+            raise
+
+
+def _reader(folder: Path, config: Any, format: Format | None) -> Reader | _SavedReader | None:
+    """Takes the quantization_config out of the config, lest transformers act on it."""
+    found = [vars(part).pop("quantization_config", None) for part in (config, config.get_text_config())]
+    settings = found[0] or found[1]
+    if not settings and (folder / "quantize_config.json").exists():
+        settings = read_json(folder / "quantize_config.json")
+    if not settings:
+        if format is None:
+            raise ArgumentError(
+                f"{folder} has no quantization_config: to quantize it, pass format='w4a16' or another"
+            )
+        return None
+    if format is not None:
+        raise ArgumentError(f"format must be None for {folder}, which is quantized already; got {format}")
+    if isinstance(settings, Mapping) and settings.get("quant_method") == "kgen":
+        return _SavedReader(settings)
+    return Reader(settings)
+
+
+class _Loader:
+    """Every tensor of the files must find its place in the model, and every place its tensor."""
+
+    def __init__(self, model: Any, files: TensorFiles, device: torch.device) -> None:
+        self._model, self._files, self._device = model, files, device
+        self._unread = skeleton.model_names(model, files.keys)
+
+    def load_quantized(self, name: str, reader: Reader | _SavedReader) -> None:
+        module, keys = self._model.get_submodule(name), under(f"{name}.", self._unread)
+        if not keys:  # a tied head, or a gap that is reported later
+            return
+        tensors = {leaf: self._files.read(key, self._device) for leaf, key in keys.items()}
+        leaf, key = next(iter(keys.items()))
+        stored_name = key.removesuffix(f".{leaf}")  # which the config's lists go by
+        classes = [kind.__name__ for kind in type(module).__mro__]
+        loaded = reader.load(stored_name, tensors, swap.float_matrix(module).shape, classes)
+        if loaded is None:
+            return
+        w, bias, norm = loaded
+        if bias is None and module.bias is not None:
+            raise ArgumentError(f"layer {stored_name}: the model gives it a bias; got none in the files")
+        if bias is not None and module.bias is None and not bias.any():  # as AutoGPTQ writes
+            bias = None
+        if norm:
+            self._model.config.quantization_config[_NORM_EPS] = norm[1]
+        layer = NormedLinear(w, bias, norm[0].to(module.weight.dtype), norm[1]) if norm else Linear(w, bias)
+        self._install(name, layer)
+
+    def quantize(self, name: str, format: Format) -> None:
+        """From the file's own precision, which may be higher than the model's."""
+        module = self._model.get_submodule(name)
+        for leaf, _ in list(module.named_parameters()):
+            if f"{name}.{leaf}" not in self._unread:
+                raise ArgumentError(f"the files must hold {name}.{leaf}; got no such tensor")
+            self._place(f"{name}.{leaf}", cast=leaf != "weight")
+        self._install(name, swap.quantized(name, module, format, self._device))
+
+    def load_the_rest(self) -> None:
+        model = self._model
+        places = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers())
+        strays = [
+            key for n, key in self._unread.items() if n not in places and not skeleton.is_needless(model, n)
+        ]
+        if strays:
+            raise ArgumentError(f"{type(model).__name__} has no place for the files' {_some(strays)}")
+        for name in [name for name in self._unread if name in places]:
+            self._place(name, cast=True)
+        model.tie_weights()
+        if gaps := [name for name, t in (*model.named_parameters(), *model.named_buffers()) if t.is_meta]:
+            raise ArgumentError(f"the files must hold {_some(gaps)}; got no such tensor")
+
+    def _place(self, name: str, cast: bool) -> None:
+        owner, _, leaf = name.rpartition(".")
+        module, key = self._model.get_submodule(owner), self._unread.pop(name)
+        empty, tensor = getattr(module, leaf), self._files.read(key, self._device)
+        # Codes that were cast to floats would run, and give nonsense.
+        checked_tensor(key, tensor, FLOATS if empty.is_floating_point() else [empty.dtype], empty.shape)
+        tensor = tensor.to(empty.dtype) if cast else tensor
+        is_parameter = isinstance(empty, torch.nn.Parameter)
+        setattr(module, leaf, torch.nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor)
+
+    def _install(self, name: str, layer: Linear) -> None:
+        swap.install(self._model, name, layer.eval())
+        self._unread = {n: key for n, key in self._unread.items() if not n.startswith(f"{name}.")}
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

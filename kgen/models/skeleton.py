@@ -1,0 +1,81 @@
+"""A transformers model that has no weights yet. All that kgen needs of that library's insides is here."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kgen.errors import ArgumentError, DependencyError
+
+try:
+    import transformers
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming, rename_source_key
+except ImportError as error:
+    raise DependencyError(
+        f"kgen.from_pretrained needs transformers 5.17 or later, which pip installs with kgen's "
+        f"'transformers' extra ({error})"
+    ) from error
+
+# What older releases saved though the model computes it, and the scales of a quantized key-value cache.
+_NEEDLESS = (r"rotary_emb\.inv_freq$", r"position_ids$", r"attn\.(masked_)?bias$", r"attn\.[qkv]_scale$")
+
+
+def read_config(folder: Path, overrides: dict[str, Any]) -> Any:
+    try:
+        config, unknown = transformers.AutoConfig.from_pretrained(
+            folder, trust_remote_code=False, return_unused_kwargs=True, **overrides
+        )
+    except (OSError, ValueError) as error:
+        raise ArgumentError(
+            f"{folder} must hold the config.json of a transformers model; got {error}"
+        ) from error
+    if unknown := sorted(unknown.keys() & overrides.keys()):
+        raise ArgumentError(f"{type(config).__name__} has no setting {unknown[0]!r}")
+    return config
+
+
+def empty_model(folder: Path, config: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    """Its parameters and saved buffers are on the meta device. Other buffers hold their values."""
+    kind: Any = getattr(transformers, (config.architectures or [""])[0], None)
+    with torch.device("meta"):
+        if hasattr(kind, "_from_config"):
+            model = kind._from_config(config, dtype=dtype)
+        elif type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+        else:
+            raise ArgumentError(
+                f"architectures must name a class of transformers; got {config.architectures}"
+            )
+    saved = model.state_dict().keys()
+    for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+        if name not in saved:
+            owner, _, leaf = name.rpartition(".")
+            setattr(model.get_submodule(owner), leaf, torch.empty_like(buffer, device=device))
+    model.initialize_weights()
+    if model.can_generate() and (folder / "generation_config.json").exists():
+        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    return model.eval().requires_grad_(False)
+
+
+def model_names(model: Any, keys: Iterable[str]) -> dict[str, str]:
+    """From the model's name for each tensor to the files' name for it."""
+    renamings = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
+    tops = {name.partition(".")[0] for name in model.state_dict()}
+    base = model.base_model_prefix
+    names = {}
+    for key in keys:
+        name, _ = rename_source_key(key, renamings, [])
+        if name.partition(".")[0] not in tops and base in tops:  # saved from the model without its head
+            name = f"{base}.{name}"
+        names[name] = key
+    return names
+
+
+def is_needless(model: Any, name: str) -> bool:
+    patterns = (*_NEEDLESS, *(model._keys_to_ignore_on_load_unexpected or ()))
+    return any(re.search(pattern, name) for pattern in patterns)

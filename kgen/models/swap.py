@@ -1,0 +1,126 @@
+"""Replaces a model's float linear layers with quantized ones."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import Any, TypeVar
+
+import torch
+from tqdm import tqdm
+
+from kgen.errors import ArgumentError, ArgumentTypeError, KgenError
+from kgen.formats import Format, as_format
+from kgen.models.fusion import join_siblings
+from kgen.nn import Linear
+from kgen.quantizers import quantize
+from kgen.storage import checked_device
+
+Model = TypeVar("Model", bound=torch.nn.Module)
+
+SAVED_CONFIG = {"quant_method": "kgen", "version": 1}  # the quantization_config of a model that kgen holds
+
+
+def quantize_model(
+    model: Model,
+    format: str | Format,
+    *,
+    skip: str | Iterable[str] = (),
+    head: bool = False,
+    fuse: bool = True,
+    device: torch.device | str | int | None = None,
+    progress: bool = True,
+    **options: Any,
+) -> Model:
+    """Swaps the model's linear layers for `kgen.Linear`s, one at a time and in place, and returns it.
+
+    `skip` holds names or glob patterns of modules to leave alone, with all that is in them. A language
+    model's output layer stays too, unless `head` is set. `fuse` gives q, k and v one launch, and gate and up
+    another. With `device`, each layer is quantized there, and the rest of the model follows.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise ArgumentTypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
+    format = as_format(format, **options)
+    target = None if device is None else checked_device(device)
+    chosen = chosen_layers(model, skip, head)
+    mark_as_quantized(model)  # first, so that it holds even if a layer below is refused
+    for names in tqdm(chosen, desc=f"quantizing to {format.scheme}", unit="layer", disable=not progress):
+        layer = quantized(names[0], model.get_submodule(names[0]), format, target)
+        for name in names:
+            install(model, name, layer)
+    if fuse:
+        join_siblings(model)
+    return model if target is None else model.to(target)
+
+
+def is_float_linear(module: torch.nn.Module) -> bool:
+    """A subclass with a forward of its own does more than multiply, and MultiheadAttention reads weights."""
+    if isinstance(module, torch.nn.modules.linear.NonDynamicallyQuantizableLinear):
+        return False
+    return type(module).forward is torch.nn.Linear.forward or _is_transposed(module)
+
+
+def float_matrix(module: Any) -> torch.Tensor:
+    """[N, K], of a module that `is_float_linear`."""
+    return module.weight.T if _is_transposed(module) else module.weight
+
+
+def mark_as_quantized(model: Any) -> None:
+    """Tells `kgen.from_pretrained` how to read what a transformers model's `save_pretrained` writes."""
+    if hasattr(model, "save_pretrained"):
+        known = getattr(model.config, "quantization_config", None)
+        if not (isinstance(known, dict) and known.get("quant_method") == "kgen"):
+            model.config.quantization_config = dict(SAVED_CONFIG)
+
+
+def _is_transposed(module: torch.nn.Module) -> bool:
+    kind = type(module)
+    return kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")  # GPT-2's linear layer
+
+
+def chosen_layers(model: torch.nn.Module, skip: str | Iterable[str], head: bool) -> list[list[str]]:
+    """The names of each layer to swap: several, where the model uses one layer in several places."""
+    patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
+    modules = [(name, module) for name, module in model.named_modules(remove_duplicate=False) if name]
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise ArgumentTypeError(f"skip must hold names of modules; got {pattern!r}")
+        if not any(_matches(name, pattern) for name, _ in modules):
+            raise ArgumentError(f"skip must name modules of the model; got {pattern!r}, which matches none")
+    kept = None if head else _head(model)
+    names: dict[int, list[str]] = {}
+    for name, module in modules:
+        if is_float_linear(module) and module is not kept and not any(_matches(name, p) for p in patterns):
+            names.setdefault(id(module), []).append(name)
+    if not names:
+        raise ArgumentError(
+            f"model must contain a torch.nn.Linear that is not skipped; got {type(model).__name__} with none"
+        )
+    return list(names.values())
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """Whether the pattern covers a run of whole components of the dotted name."""
+    return fnmatchcase(f".{name}.", f"*.{pattern}.*")
+
+
+def quantized(name: str, module: Any, format: Format, device: torch.device | None) -> Linear:
+    try:
+        w = quantize(float_matrix(module).detach().to(device).contiguous(), format)
+        return Linear(w, None if module.bias is None else module.bias.to(w.device)).train(module.training)
+    except KgenError as error:
+        error.args = (f"layer {name}: {error}",)
+        raise
+
+
+def install(model: Any, name: str, layer: Linear) -> None:
+    tied = getattr(getattr(model, "config", None), "tie_word_embeddings", False)
+    if tied and model.get_submodule(name) is _head(model):  # it no longer shares the embedding's matrix
+        model.config.tie_word_embeddings, model.all_tied_weights_keys = False, {}
+    model.set_submodule(name, layer)
+
+
+def _head(model: Any) -> object:
+    if hasattr(model, "get_output_embeddings"):
+        return model.get_output_embeddings()
+    return getattr(model, "lm_head", None)

@@ -1,0 +1,137 @@
+"""kgen as PyTorch operators, for torch.compile and autograd. Plain eager calls never come this way.
+
+The choice of a kernel stays inside the operator, so one compiled graph serves every number of tokens.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from kgen import operands
+from kgen.activation import VALUE_TYPES, Activation
+from kgen.checks import FLOATS, checked_float_type, checked_tensor, refuse_capture
+from kgen.errors import ArgumentError, ArgumentTypeError, GradientError
+from kgen.formats import FP8_BLOCK, ceil_div, scheme_of
+from kgen.runtime.binding import bound
+from kgen.weight import Weight
+
+Tensor = torch.Tensor
+
+_library = torch.library.Library("kgen", "DEF")
+_library.define(
+    "linear(Tensor x, Tensor? x_scales, ScalarType dtype, Tensor[] storage, str description, Tensor? bias, "
+    "ScalarType out_dtype) -> Tensor"
+)
+_library.define("quantize_activation(Tensor x, Tensor[] storage, str description) -> (Tensor, Tensor)")
+_library.define("refuse_gradient(Tensor gradient) -> Tensor")
+
+
+def linear(
+    x: Tensor | Activation, w: Weight, bias: Tensor | None, out: Tensor | None, out_dtype: torch.dtype | None
+) -> Tensor:
+    """Checks only what the operator could not be called with. It checks the rest when it runs."""
+    weight = _operands_of(w)
+    if isinstance(x, Activation):
+        if x._input_key is not None and x._input_key != w._input_key:
+            raise ArgumentError("x must be quantized as w takes it; got an Activation for another weight")
+        values, scales, dtype = x._values, x._scales, x._dtype
+    else:
+        values, scales, dtype = checked_tensor("x", x, FLOATS), None, x.dtype
+    if bias is not None:
+        checked_tensor("bias", bias, FLOATS)
+    if out is not None:
+        dtypes = FLOATS if out_dtype is None else [out_dtype]
+        out_dtype = checked_tensor("out", out, dtypes, (*values.shape[:-1], w._n), values.device).dtype
+    out_dtype = dtype if out_dtype is None else checked_float_type("out_dtype", out_dtype)
+    y = torch.ops.kgen.linear(values, scales, dtype, weight.storage, weight.description, bias, out_dtype)
+    return y if out is None else out.copy_(y)
+
+
+def quantize_activation(x: Tensor, w: Weight) -> Activation:
+    weight, x = _operands_of(w), checked_tensor("x", x, FLOATS).detach()
+    values, scales = torch.ops.kgen.quantize_activation(x, weight.storage, weight.description)
+    return Activation._made(values, scales, w._format, x.dtype, w._input_key)
+
+
+def _operands_of(w: Weight) -> operands.Operands:
+    if not isinstance(w, Weight):
+        raise ArgumentTypeError(f"w must be a kgen.Weight; got {type(w).__name__}")
+    return w._operands
+
+
+def _weight(storage: list[Tensor], description: str) -> Weight:
+    if w := operands.living_in(description, storage):
+        return w
+    # Something copied the storage, as a reloaded export does. Adopting it waits for that copy to finish.
+    refuse_capture("multiplying by a copy of a Weight's tensors", storage[0].device)
+    format, _, k, names = operands.described(description)
+    return Weight._adopting(format, k, {name: t.detach().contiguous() for name, t in zip(names, storage)})
+
+
+def _linear(
+    x: Tensor,
+    x_scales: Tensor | None,
+    dtype: torch.dtype,
+    storage: list[Tensor],
+    description: str,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+) -> Tensor:
+    w = _weight(storage, description)
+    tokens = x if x_scales is None else Activation(x, x_scales, w._format, dtype)
+    return bound(w).linear(tokens, w, bias, None, out_dtype)
+
+
+def _linear_shape(x: Tensor, *others: Any) -> Tensor:
+    *_, description, _, out_dtype = others
+    return x.new_empty((*x.shape[:-1], operands.described(description).n), dtype=out_dtype)
+
+
+def _quantize(x: Tensor, storage: list[Tensor], description: str) -> tuple[Tensor, Tensor]:
+    w = _weight(storage, description)
+    made = bound(w).quantize_activation(x, w)
+    return made.values.contiguous(), made.scales.contiguous()
+
+
+def _quantize_shape(x: Tensor, storage: list[Tensor], description: str) -> tuple[Tensor, Tensor]:
+    format, _, k, _ = operands.described(description)
+    kind, tokens = scheme_of(format).activation, x.shape[:-1]
+    if kind not in VALUE_TYPES:
+        raise ArgumentError(f"w must quantize its activations; got {format}, which takes floats")
+    values = x.new_empty((*tokens, ceil_div(k, 2) if kind == "codebook" else k), dtype=VALUE_TYPES[kind])
+    blocks = [ceil_div(k, FP8_BLOCK)] if format.options.get("activation_scale") == "block" else []
+    return values, x.new_empty((*tokens, *blocks), dtype=torch.float32)
+
+
+def _refuse_gradient(gradient: Tensor) -> Tensor:
+    raise GradientError(
+        "kgen's layers are for inference and have no gradient: run the model under torch.no_grad() or "
+        "torch.inference_mode(), or detach the layer's output"
+    )
+
+
+def _note_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, scales, _, storage, _, bias, _ = inputs
+    ctx.inputs = [
+        (t.shape, t.dtype) if t is not None and t.requires_grad else None for t in (x, scales, bias)
+    ]
+    ctx.storage_count = len(storage)
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+    # torch.compile traces this even if nobody asks for a gradient, so the error waits inside an operator.
+    refused = torch.ops.kgen.refuse_gradient(gradient)
+    x, scales, bias = (like and refused.to(like[1]).expand(like[0]) for like in ctx.inputs)
+    return x, scales, None, [None] * ctx.storage_count, None, bias, None
+
+
+for _name, _run, _shape in (
+    ("linear", _linear, _linear_shape),
+    ("quantize_activation", _quantize, _quantize_shape),
+    ("refuse_gradient", _refuse_gradient, lambda gradient: gradient.new_empty(())),
+):
+    _library.impl(_name, _run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"kgen::{_name}", _shape, lib=_library)
+torch.library.register_autograd("kgen::linear", _backward, setup_context=_note_inputs, lib=_library)

@@ -1,0 +1,141 @@
+"""quantize_model, and the launches that sibling layers share."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import kgen
+from tests.layers import normal, relative_error
+from tests.models.tiny import HERE, TOKENS, llama, logits, products
+
+
+def quantized(scheme="w8a16", fuse=True, **settings):
+    return kgen.quantize_model(llama(**settings), scheme, fuse=fuse, progress=False)
+
+
+def kgen_layers(model):
+    return {name for name, module in model.named_modules() if isinstance(module, kgen.Linear)}
+
+
+def count_products(model):
+    with products() as spy:
+        logits(model)
+    return spy.call_count
+
+
+def test_all_but_the_head_is_swapped_under_a_progress_bar(capsys):
+    model = llama(attention_bias=True)
+    expected = logits(model)
+    assert kgen.quantize_model(model, "w8a16", group_size=32) is model
+    assert len(kgen_layers(model)) == 14 and type(model.lm_head) is nn.Linear
+    assert model.model.layers[0].mlp.up_proj.weight.format == kgen.Format("w8a16", group_size=32)
+    assert relative_error(logits(model), expected) < 0.02
+    assert "14/14" in capsys.readouterr().err
+
+
+def test_skip_takes_names_parents_and_globs():
+    model = kgen.quantize_model(llama("cpu"), "w8a8", skip=["layers.0", "[qk]_proj", "mlp"], head=True)
+    assert kgen_layers(model) == {"lm_head", *(f"model.layers.1.self_attn.{x}_proj" for x in "vo")}
+
+
+def test_bad_arguments_are_named():
+    with pytest.raises(kgen.KgenError, match="'proj', which matches none"):
+        kgen.quantize_model(llama("cpu"), "w8a8", skip="proj")
+    with pytest.raises(kgen.KgenError, match="must contain a torch.nn.Linear"):
+        kgen.quantize_model(nn.Linear(8, 8), "w8a8")
+    broken = nn.Sequential(nn.Linear(8, 8))
+    nn.init.constant_(broken[0].weight, torch.nan)
+    with pytest.raises(kgen.KgenError, match="layer 0: weight must be finite"):
+        kgen.quantize_model(broken, "w8a8")
+
+
+def test_a_layer_used_twice_stays_one_and_layers_with_their_own_ways_stay():
+    class Doubling(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    shared = nn.Linear(8, 8)
+    model = nn.Sequential(shared, shared, Doubling(8, 8), nn.MultiheadAttention(8, 2))
+    kgen.quantize_model(model, "w8a8")
+    assert model[0] is model[1] and kgen_layers(model) == {"0"}
+
+
+@pytest.mark.parametrize("scheme", ["w4a4", "w8a8", "w4a16"])
+def test_siblings_share_a_launch_and_change_nothing(scheme):
+    joined, apart = (quantized(scheme, fuse, attention_bias=True) for fuse in (True, False))
+    assert (count_products(joined), count_products(apart)) == (8, 14)
+    assert relative_error(logits(joined), logits(apart)) < 0.01
+    state, expected = joined.state_dict(), apart.state_dict()
+    assert list(state) == list(expected) and all(torch.equal(state[key], expected[key]) for key in state)
+
+
+def test_siblings_that_cannot_be_joined_stay_apart():
+    assert count_products(quantized("fp8", device="cpu")) == 12  # k's 64 rows end inside a scale block
+
+
+def test_copies_share_launches_of_their_own():
+    model = quantized()
+    expected = logits(model)
+    copies = copy.deepcopy(model), pickle.loads(pickle.dumps(model))
+    model.load_state_dict(quantized(seed=1).state_dict())
+    for other in copies:
+        assert count_products(other) == 8 and torch.equal(logits(other), expected)
+        other.load_state_dict(model.state_dict())
+        assert torch.equal(logits(other), logits(model))
+
+
+def test_joined_layers_load_in_place_together_or_singly():
+    model, source = (quantized(attention_bias=True, seed=seed) for seed in (0, 1))
+    attention, other = model.model.layers[0].self_attn, source.model.layers[0].self_attn
+    whole, x = attention.q_proj._joined.whole.weight, normal(3, 128, device=HERE)
+    q = attention.q_proj(x)
+    attention.k_proj.load_state_dict(other.k_proj.state_dict())
+    assert torch.equal(attention.k_proj(x), other.k_proj(x)) and torch.equal(attention.q_proj(x), q)
+    with pytest.raises(kgen.KgenError, match="must have shape|rows"):
+        attention.k_proj.load_state_dict(other.q_proj.state_dict())
+    model.load_state_dict(source.state_dict())
+    assert torch.equal(logits(model), logits(source)) and attention.q_proj._joined.whole.weight is whole
+
+
+def test_a_sibling_never_gives_another_inputs_output():
+    class Attention(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.q_proj, self.k_proj, self.v_proj = (nn.Linear(32, 16) for _ in range(3))
+
+        def forward(self, x, memory):
+            return torch.cat([self.q_proj(x).neg_(), self.q_proj(x), self.k_proj(memory), self.v_proj(x)])
+
+    plain, x, memory = Attention(), normal(3, 32), normal(3, 32, seed=1)
+    joined, apart = (kgen.quantize_model(copy.deepcopy(plain), "w8a8", fuse=fuse) for fuse in (True, False))
+    assert torch.equal(joined(x, memory), apart(x, memory))
+    joined.q_proj(x)
+    assert torch.equal(joined.k_proj(x.neg_()), apart.k_proj(x))
+
+
+def test_a_whole_model_compiles_to_one_graph_that_still_shares_launches():
+    torch.compiler.reset()
+    model = quantized(num_hidden_layers=1)
+    expected = logits(model)
+    model.compile(fullgraph=True, dynamic=True, backend="aot_eager")
+    assert relative_error(logits(model), expected) < 0.01
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert count_products(model) == 4
+        assert relative_error(logits(model, TOKENS[:, :3].clone()), expected[:, :3]) < 0.01
+
+
+def test_a_loss_cannot_be_differentiated():
+    tokens = TOKENS.to(HERE)
+    loss = quantized()(tokens, labels=tokens).loss
+    with pytest.raises(kgen.KgenError, match="no gradient"):
+        loss.backward()
+
+
+@pytest.mark.gpu
+def test_a_model_moves_to_the_gpu_as_it_is_quantized_and_back():
+    model = kgen.quantize_model(llama("cpu", attention_bias=True), "w4a16", device="cuda", progress=False)
+    on_gpu = logits(model)
+    assert on_gpu.is_cuda and relative_error(on_gpu, logits(model.cpu())) < 0.02
