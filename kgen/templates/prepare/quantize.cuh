@@ -9,7 +9,7 @@ struct Range {
 {% if layer.operand == "i8" %}
   bool saturates;
 
-  DEVICE Range(float largest, float static_scale) : saturates(static_scale != 0.f) {
+  DEVICE explicit Range(float largest, float static_scale = 0.f) : saturates(static_scale != 0.f) {
     largest = ptx::max_or_nan(largest, 1e-10f);
     multiplier = 1.f / largest * 127.f;
     scale = largest * (1.f / 127.f);
@@ -21,7 +21,7 @@ struct Range {
   }
   DEVICE u32 pair(float a, float b) const { return ptx::prmt(code(a), code(b), 0x40); }
 {% else %}
-  DEVICE Range(float largest, float static_scale) {
+  DEVICE explicit Range(float largest, float static_scale = 0.f) {
     constexpr bool UE8M0 = {{ layer.format.ue8m0 }};
     scale = ptx::max_or_nan(largest, 1e-4f) * (1.f / 448.f);
     if (UE8M0 && scale == scale) scale = ptx::as_float((ptx::as_bits(scale) + 0x7FFFFF) & 0x7F800000);
