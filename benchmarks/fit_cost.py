@@ -6,7 +6,6 @@ import argparse
 import json
 import re
 from collections import defaultdict
-from dataclasses import replace
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -14,16 +13,16 @@ import torch
 
 from kgen.formats import Format
 from kgen.layer import Layer
-from kgen.runtime import cost, select
+from kgen.runtime import cost
 from kgen.space import TYPICAL_SMS
-from kgen.spec import LAUNCH_OPTIONS, MAINLOOPS, Spec, parse_tiling
+from kgen.spec import MAINLOOPS, Spec, parse_tiling
 
 Problem = tuple[Layer, int, bool]
 Times = dict[Problem, dict[Spec, float]]
 
 
 def read(paths: list[Path]) -> Times:
-    """Each kernel's time with the launch options that selection would give it. Default formats only."""
+    """Only schemes with their default options are read. A later line replaces an earlier one."""
     times: Times = defaultdict(dict)
     for line in (line for path in paths for line in path.read_text().splitlines()):
         _, key, m, tiling, microseconds = json.loads(line)
@@ -31,10 +30,7 @@ def read(paths: list[Path]) -> Times:
             continue
         layer = Layer(Format(found[2]), int(found[3]), int(found[4]), found[1])
         if spec := parse_tiling(layer, tiling):
-            plain = replace(spec, **dict.fromkeys(LAUNCH_OPTIONS, 0))  # type: ignore[arg-type]
-            known = times[layer, m, bool(found[5])]
-            if plain not in known or spec == select.paced(plain, m):
-                known[plain] = microseconds
+            times[layer, m, bool(found[5])][spec] = microseconds
     return times
 
 

@@ -124,13 +124,13 @@ def _lane_geometry(scheme: Scheme) -> tuple[torch.dtype, int, int]:
 
 
 def _row_powers(scales: torch.Tensor) -> torch.Tensor:
-    """The power of two that, divided out, brings each row's largest scale to between 32 and 64.
+    """The power of two that, divided out, brings each row's largest scale to between 2^13 and 2^14.
 
     Weights decoded to fp16 then stay in its range whatever their size. The division is always exact.
     """
     exponents = scales.view(torch.int32) >> 23 & 0xFF
     most_that_is_exact = (exponents.masked_fill(scales == 0, 0xFF).amin(1) - 1).clamp_(min=0)
-    shifts = torch.minimum(exponents.amax(1) - (127 + 5), most_that_is_exact).clamp_(min=-64)
+    shifts = torch.minimum(exponents.amax(1) - (127 + 13), most_that_is_exact).clamp_(min=-64)
     return (shifts + 127 << 23).view(torch.float32)
 
 

@@ -9,7 +9,8 @@ from itertools import product
 from kgen.formats import ceil_div
 from kgen.layer import Layer
 from kgen.program import HOPPER
-from kgen.spec import MmaSpec, Spec, WgmmaRsSpec, WgmmaSsSpec, can_stage, serves_wgmma
+from kgen.spec import MmaSpec, Spec, WgmmaRsSpec, WgmmaSsSpec
+from kgen.spec.wgmma import can_stage, serves_wgmma
 
 # The token counts for which a layer's kernels are chosen. Any other M runs on a neighbour's.
 ANCHORS = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 4096)
@@ -17,9 +18,11 @@ ANCHORS = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 4096)
 # A typical card of each architecture. The set of kernels must not depend on the card at hand.
 TYPICAL_SMS = {"sm_80": 108, "sm_86": 84, "sm_89": 128, HOPPER: 132, "sm_100": 148, "sm_120": 170}
 
-_SPLITS = (1, 2, 3, 4, 6, 8)
+_FEW_TOKEN_WARPS = ((1, 4), (1, 8), (1, 16), (2, 2), (2, 4), (2, 8), (3, 4), (4, 2), (4, 4), (7, 2))  # N by K
+_MANY_TOKEN_WARPS = ((4, 1), (4, 2), (8, 1))
+_SPLITS = (2, 3, 4, 6)
 _RS_TOKENS = (8, 16, 32, 64, 96, 128, 160, 192, 224, 256)
-_SS_CHANNELS = (16, 32, 48, 64, 96, 112, 128, 192, 256)
+_SS_CHANNELS = (32, 48, 64, 96, 112, 128, 192, 256)
 
 
 def candidates(layer: Layer, m: int) -> list[Spec]:
@@ -36,20 +39,15 @@ def specs(layer: Layer) -> list[Spec]:
 def _mma(layer: Layer, m: int) -> Iterator[Spec]:
     if m > 32 and serves_wgmma(layer):
         return
-    few = m <= 32
-    heights = [next(tokens for tokens in (1, 2, 4, 8, 16, 32) if tokens >= m)] if few else [32, 64]
-    warps = (
-        [(1, 4), (1, 8), (1, 16), (2, 2), (2, 4), (2, 8), (3, 4), (4, 2), (4, 4), (8, 2)]
-        if few
-        else [(4, 1), (4, 2), (8, 1)]
-    )
-    fusable = {"expand": 16, "quantize": 4, None: 0}[layer.preparation]
-    for tokens, row_tiles, (warps_n, warps_k) in product(heights, (1, 2, 4), warps):
-        if warps_k > max(2, layer.blocks) or row_tiles * warps_n > (8 if few else 16):
+    heights = [next(tokens for tokens in (1, 2, 4, 8, 16, 32) if tokens >= m)] if m <= 32 else [32, 64]
+    stacks = product((1, 2), _FEW_TOKEN_WARPS) if m <= 32 else product((1, 2, 4), _MANY_TOKEN_WARPS)
+    most_fused = {"expand": 16, "quantize": 4, None: 0}[layer.preparation]
+    for tokens, (row_tiles, (warps_n, warps_k)) in product(heights, stacks):
+        if warps_k > max(2, layer.blocks) or row_tiles * warps_n > 16:
             continue
         rounds = ceil_div(layer.blocks, warps_k)
         depths = sorted({min(depth, rounds) for depth in (1, 2, 4, 8 if rounds <= 8 else 4)})
-        for depth, fused in product(depths, (False, True)[: 1 + (tokens <= fusable)]):
+        for depth, fused in product(depths, (False, True)[: 1 + (tokens <= most_fused)]):
             yield MmaSpec(layer, tokens, row_tiles, warps_n, warps_k, depth, fused)
 
 
@@ -60,7 +58,7 @@ def _wgmma(layer: Layer, m: int) -> Iterator[Spec]:
     if layer.scheme.decoder != "bytes":
         deepest = min(layer.blocks, (512 if m <= 256 else 256) // layer.scheme.block_k)
         blocks = [depth for depth in (1, 2, 4) if depth <= max(1, deepest)]
-        stacks = [(1, 1), (2, 1), (3, 1), (4, 1), (2, 2)]
+        stacks = [(1, 1), (2, 1), (3, 1), (4, 1) if m <= 128 else (2, 2)]
         for (warpgroups, row_tiles), tokens, depth in product(stacks, _token_tiles(_RS_TOKENS, m), blocks):
             shapes.append(WgmmaRsSpec(layer, warpgroups, row_tiles, tokens, blocks=depth))
     else:
@@ -85,11 +83,15 @@ def _schedules(shape: WgmmaRsSpec | WgmmaSsSpec, m: int) -> Iterator[Spec]:
     layer, sms = shape.layer, TYPICAL_SMS[HOPPER]
     tiles = ceil_div(m, shape.tokens) * ceil_div(layer.n, shape.channels)
     stageable = can_stage(layer) and shape.piece_columns >= 16
-    stagings = sorted({shape.pieces, ceil_div(shape.pieces, 2)}) if stageable else [0]
+    stagings = (
+        sorted({ceil_div(shape.pieces, rounds) for rounds in ((1, 2) if shape.decodes else (1, 2, 4))})
+        if stageable
+        else [0]
+    )
     if stageable and shape.columns <= 64:  # there is little shared memory to save
-        stagings = [shape.pieces] + [0] * (shape.tokens == 16)
+        stagings = [shape.pieces]
     clusters = [(1, 1, staging) for staging in stagings]
-    clusters += [(1, 2, staging) for staging in stagings if shape.tokens >= 64]
-    clusters += [(split, 1, 0) for split in _SPLITS[1:] if tiles * split <= 2 * sms]
+    clusters += [(1, 2, staging) for staging in stagings if shape.tokens >= 128 and m > 128]
+    clusters += [(split, 1, 0) for split in _SPLITS if tiles * split <= 2 * sms]
     for (split, pair, staging), resident in product(clusters, (1, 2)):
         yield replace(shape, split=split, pair=pair, resident=resident, staging=staging)

@@ -17,6 +17,7 @@ from kgen import prebuild, space
 from kgen.compat import bitnet, deep_gemm, gptq, infinicore, orbitquant
 from kgen.formats import Format
 from kgen.layer import Layer
+from kgen.preparations import GatherSpec
 from kgen.render import render
 from kgen.runtime import nvrtc, probe, select, tables
 from tests.layers import assert_matches_reference, normal, random_weight
@@ -45,6 +46,8 @@ def test_every_m_on_every_card_resolves_to_the_prebuilt_set(scheme):
         chosen |= {menu.choose(m, sms) for m in range(1, 16385, 97) for sms in (16, 78, 114)}
         assert len(chosen) <= 10
         asked |= {render(kernel) for spec in chosen for kernel in select.kernels_for(spec, floats)}
+    if scheme == "w4a16":  # for weights in act-order
+        asked.add(render(GatherSpec("sm_90a", 4096)))
     assert asked == set(prebuild.programs_of(layer))
 
 
@@ -79,7 +82,7 @@ def test_repeated_flags_multiply(capsys):
         "--scheme w4a16 --scheme W2A16:group_size=64 --shape 64X256 --shape 32×512 --arch sm_80 --arch sm_90"
     )
     build(*flags.split(), "--dtype", "bf16", "--dtype", "float16", "--max-m", 1, "--dry-run")
-    assert "16 kernels: 16 to compile" in capsys.readouterr().out
+    assert "20 kernels: 20 to compile" in capsys.readouterr().out  # with a gather for each K and arch
 
 
 def test_a_failure_names_its_kernel_and_sets_the_status(monkeypatch, capsys):
@@ -96,7 +99,7 @@ def test_the_users_tuning_table_is_followed(tmp_path, monkeypatch):
     )
     tables.write(tmp_path / "mine.json", {tables.key_of(layer, False): {1: unusual.tiling}}, "a card")
     monkeypatch.setenv("KGEN_TABLES", str(tmp_path / "mine.json"))
-    assert prebuild.programs_of(layer, 1) == [render(unusual)]
+    assert prebuild.programs_of(layer, 1) == [render(GatherSpec(layer.arch, layer.k)), render(unusual)]
 
 
 @pytest.mark.parametrize(
@@ -146,7 +149,7 @@ def by_linear():
 
 def by_chosen_spec():
     layer = Layer(Format("w4a16"), 24, 256, "sm_90a")
-    spec = replace(select.menu(layer, True).choose(1, 132), prefetch=3)
+    spec = replace(select.menu(layer, True).choose(1, 132), warps_n=5, warps_k=2, row_tiles=1)
     kgen.get_kernel("w4a16", 1, 24, 256, device="cpu", spec=spec)
 
 

@@ -19,8 +19,9 @@ SHARPNESS = 4  # resources combine as this norm: they overlap well, but not perf
 
 Counts = dict[str, float]
 
+_CLUSTER_REACH = {3: 0.89, 4: 0.91, 6: 0.78}  # the share of an H200's SMs that clusters of a size can fill
 _CYCLES = 1750  # in a microsecond
-_DECODE_INSTRUCTIONS = {"bytes": 1.0, "signed": 2.5, "codebook": 7.0, "unsigned": 5.0}  # an operand register
+_DECODE_INSTRUCTIONS = {"bytes": 1.0, "signed": 2.5, "codebook": 7.0, "unsigned": 4.5}  # an operand register
 
 
 def counts(spec: Spec, m: int, sms: int) -> tuple[Counts, Counts]:
@@ -28,9 +29,9 @@ def counts(spec: Spec, m: int, sms: int) -> tuple[Counts, Counts]:
     layer, scheme = spec.layer, spec.layer.scheme
     tokens, channels, resident = spec.tokens, spec.channels, spec.resident
     blocks = ceil_div(m, tokens) * ceil_div(layer.n, spec.cluster_channels) * spec.cluster
-    # Clusters of three or more leave some SMs of each group unused.
-    slots = sms * resident - (0 if spec.cluster < 3 else 3 * spec.cluster)
-    waves, share = ceil_div(blocks, slots), ceil_div(blocks * resident, slots)
+    usable = int(sms * _CLUSTER_REACH.get(spec.cluster, 1.0))
+    slots, share = usable * resident, ceil_div(blocks, usable)
+    waves = ceil_div(blocks, slots)
     k = layer.blocks * scheme.block_k / spec.split
     row_bytes, weight_bytes = k * scheme.operand_bytes, channels * k * scheme.bits / 8
     token_bytes = min(m, tokens) * row_bytes

@@ -20,7 +20,7 @@ from kgen.spec import MmaSpec, Spec
 
 TORCH_TYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 
-_PARAMS = struct.Struct("72sQq24s24sQqiii28x")  # templates/gemm.cuh, after the tensor maps
+_PARAMS = struct.Struct("72sQq24s24sQqi36x")  # templates/gemm.cuh, after the tensor maps
 _EXPAND = struct.Struct("QqQQq")
 _NO_MAP = bytes(128)
 _MAX_SCALE_STRIDE = 1 << 20  # a tile's block scales are addressed with 32 bits
@@ -39,7 +39,6 @@ class Gemm:
         self._n, self._out_dtype, self._grouped = layer.n, TORCH_TYPES[layer.out_dtype], layer.tokens_grouped
         self._out_alignment = spec.out_alignment
         self._operand_bytes = layer.operand_row_bytes
-        self._pacing = (spec.prefetch << 10) // spec.channels // 128 * 128, spec.late
         self._grid = lru_cache(maxsize=256)(partial(spec.grid, sms=gpu.sm_count))
         self._boxes = None
         if not isinstance(spec, MmaSpec):
@@ -100,7 +99,6 @@ class Gemm:
             out_address,
             out_pitch,
             m,
-            *self._pacing,
         )
         if self._boxes:
             (weight_map, token_box, out_box), describe = self._boxes, self._tensor_map

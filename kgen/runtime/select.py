@@ -32,11 +32,6 @@ def ranked(layer: Layer, m: int, floats: bool) -> list[Spec]:
     return sorted(usable, key=lambda spec: estimate(spec, m, space.TYPICAL_SMS[layer.arch]))
 
 
-def paced(spec: Spec, m: int) -> Spec:
-    """The launch options that suit a kernel that nobody has measured."""
-    return spec
-
-
 class Menu:
     """A layer's kernels for one kind of input: one for each anchor, and so at most ten."""
 
@@ -51,7 +46,7 @@ class Menu:
 
     def _at(self, anchor: int) -> Spec:
         if anchor not in self._specs:
-            self._specs[anchor] = paced(ranked(self._layer, anchor, self._floats)[0], anchor)
+            self._specs[anchor] = ranked(self._layer, anchor, self._floats)[0]
         return self._specs[anchor]
 
     def choose(self, m: int, sms: int) -> Spec:

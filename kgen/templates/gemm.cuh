@@ -56,8 +56,6 @@ struct alignas(64) Params {
   Out* out;
   i64 out_pitch;
   int m;
-  int prefetch_bytes;  // of each weight row, into L2
-  int late;            // let the next kernel start near this one's end, not at its start
 };
 
 // The group at `k` from the start of a block. Padding past K takes the last one's scales.
@@ -82,16 +80,6 @@ template <int WIDTH> DEVICE Tile tile_at(u32 index, int m) {
   const u32 top = index / ACROSS / BAND * BAND, within = index - top * ACROSS;
   const u32 height = smaller(BAND, ceil_div(m, TOKENS) - top);
   return {int((top + within % height) * TOKENS), int(within / height * WIDTH)};
-}
-
-// Asks L2 for what follows the `loaded` bytes from `start` on, which the mainloop requests by itself.
-// Unless the weights are settled it may not do so yet, and those bytes are asked for too.
-DEVICE void prefetch_weights(const Params& p, int channel, int start, int end, int loaded) {
-  end = smaller(smaller(end, WEIGHT_ROW_BYTES), start + loaded + p.prefetch_bytes);
-  if (p.w.settled) start += loaded;
-  const int bytes = end - start;
-  if (WEIGHTS_ALIGNED && bytes > 0 && channel < N)
-    ptx::prefetch_l2(p.w.codes + i64(channel) * WEIGHT_ROW_BYTES + start, bytes);
 }
 
 DEVICE void store_output(const Params& p, int token, int channel, float value) {

@@ -67,11 +67,13 @@ struct BlockWords {
   }
 };
 
-DEVICE void prefetch_tile(const Params& p, Tile tile, int warp) {
-  if (!ptx::elect()) return;
+// Weights that may not be loaded before the wait can still be brought as far as L2.
+DEVICE void prefetch_weights(const Params& p, Tile tile, int warp) {
+  constexpr int BYTES = smaller(larger(DEPTH * WARPS_K * BLOCK_BYTES, 65536 / CHANNELS / 128 * 128), WEIGHT_ROW_BYTES);
+  if (!WEIGHTS_ALIGNED || !ptx::elect()) return;
 #pragma unroll 1
-  for (int row = warp; row < CHANNELS; row += THREADS / 32)
-    prefetch_weights(p, tile.channel + row, 0, WEIGHT_ROW_BYTES, DEPTH * WARPS_K * BLOCK_BYTES);
+  for (int channel = tile.channel + warp; channel < smaller(tile.channel + CHANNELS, N); channel += THREADS / 32)
+    ptx::prefetch_l2(p.w.codes + i64(channel) * WEIGHT_ROW_BYTES, BYTES);
 }
 
 using Sums = Sum[ROW_TILES][OCTETS][4];
@@ -122,21 +124,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.resident }}) {{ sp
   const int rows = smaller(TOKENS, p.m - tile.token);
   const int own_row = threadIdx.x % CHANNELS, own_channel = real_channel(tile.channel + own_row);
 
-  if (!p.late) ptx::launch_dependents();
-  if (blockIdx.x >= ceil_div(p.m, TOKENS) * ceil_div(N, CHANNELS)) return ptx::wait_for_inputs();
+  ptx::launch_dependents();
   if (threadIdx.x < CHANNELS) {
     if (Finish::CHANNELS_SCALED) p.w.scales.prefetch(Finish::scale_index(own_channel));
     p.bias.prefetch(own_channel);
   }
   if (!p.w.settled) {
-    prefetch_tile(p, tile, warp);
+    prefetch_weights(p, tile, warp);
     ptx::wait_for_inputs();
   }
   const LaneRows lane(p, tile.channel + first_row);
   BlockWords ring[DEPTH];
 #pragma unroll
   for (int d = 0; d < DEPTH; ++d) ring[d].fetch(p, lane, d * WARPS_K + warp_k);
-  if (p.w.settled && p.prefetch_bytes > 0) prefetch_tile(p, tile, warp);
   const Decoder decode(p.w);
   const Finish finish(p);
   Tokens feed(p, s, tile.token, rows);
@@ -153,8 +153,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.resident }}) {{ sp
   Sums sums = {};
 #pragma unroll 1
   for (int lap = 0; lap < LAPS; ++lap) {
-    if (STAGES > 1 || lap == 0) feed.await(lap);
-    if (lap == LAPS - 1) ptx::launch_dependents();
+    feed.await(lap);
 #pragma unroll
     for (int d = 0; d < DEPTH; ++d) {
       const int block = (lap * DEPTH + d) * WARPS_K + warp_k;

@@ -57,8 +57,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.resident }}){% if 
   Shared& s = shared<Shared>();
   const int warp = ptx::shuffle(threadIdx.x / 32, 0);  // tells the compiler that it is uniform
 
-  if (!p.late) ptx::launch_dependents();
-  if (!Walk(p).more()) return ptx::wait_for_inputs();
+  ptx::launch_dependents();
   if (warp == WARPS && ptx::elect()) {
     ptx::prefetch_map(p.weight_map);
     ptx::prefetch_map(p.token_map);

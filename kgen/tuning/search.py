@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import cycle, islice
 from pathlib import Path
@@ -22,15 +22,12 @@ from kgen.layer import Layer
 from kgen.render import render
 from kgen.runtime import select, tables
 from kgen.runtime.devices import required_gpu
-from kgen.spec import LAUNCH_OPTIONS, Spec, parse_tiling
+from kgen.spec import Spec
 from kgen.tuning.bench import Bench, WrongResultError
 from kgen.tuning.journal import Journal, Key
 
 _BATCH = 128  # kernels to one run of the compilers
 _TURN = 12  # candidates that a problem tries before the next has its turn
-_RELAUNCHED = 4  # the fastest of a turn, which also try other launch options
-_PROMISING = 1.4  # times the best so far; launch options gain no more
-_SHORT_KERNEL_TOKENS = 512  # beyond this, how a kernel starts does not matter
 
 Batch = list[tuple["Problem", list[Spec]]]
 
@@ -47,13 +44,7 @@ class Problem:
 
     @cached_property
     def ranked(self) -> dict[str, Spec]:
-        return {
-            spec.name: select.paced(spec, self.m) for spec in select.ranked(self.layer, self.m, self.floats)
-        }
-
-    def name_of(self, tiling: str | None) -> str | None:
-        spec = parse_tiling(self.layer, tiling) if tiling else None
-        return spec.name if spec else None
+        return {spec.tiling: spec for spec in select.ranked(self.layer, self.m, self.floats)}
 
 
 def problems_for(layer: Layer, m: int) -> list[Problem]:
@@ -64,27 +55,27 @@ def problems_for(layer: Layer, m: int) -> list[Problem]:
 
 def proposals(problem: Problem, tried: set[str], best: str | None, count: int) -> list[Spec]:
     """In turn: the cost model's next favourite, a neighbour of the best so far, and a gamble."""
-    fresh = [name for name in problem.ranked if name not in tried]
-    words = set(best.split("_")) if best else set()
-    neighbours = sorted(fresh, key=lambda name: len(words - set(name.split("_"))))
+    fresh = [tiling for tiling in problem.ranked if tiling not in tried]
+    words = set(best.split()) if best else set()
+    neighbours = sorted(fresh, key=lambda tiling: len(words - set(tiling.split())))
     chance = random.Random(len(tried))
     gambles = sorted(enumerate(fresh), key=lambda ranked: (ranked[0] + 5) * chance.random())
-    orders = [iter(fresh), iter(neighbours), iter(name for _, name in gambles)]
+    orders = [iter(fresh), iter(neighbours), iter(tiling for _, tiling in gambles)]
     chosen: dict[str, Spec] = {}
     for order in islice(cycle(orders), min(count, len(fresh))):
-        name = next(name for name in order if name not in chosen)
-        chosen[name] = problem.ranked[name]
+        tiling = next(tiling for tiling in order if tiling not in chosen)
+        chosen[tiling] = problem.ranked[tiling]
     return list(chosen.values())
 
 
 def _batches(problems: Sequence[Problem], journal: Journal) -> Iterator[Batch]:
     """Whichever problems have had the fewest tries go first, so a resumed run stays fair."""
-    tried = {each: set(filter(None, map(each.name_of, journal.times[each.key]))) for each in problems}
+    tried = {problem: set(journal.times[problem.key]) for problem in problems}
     while tried:
         batch: Batch = []
         for problem in sorted(tried, key=lambda problem: len(tried[problem]) // _TURN)[: _BATCH // _TURN]:
-            if specs := proposals(problem, tried[problem], problem.name_of(journal.best(problem.key)), _TURN):
-                tried[problem].update(spec.name for spec in specs)
+            if specs := proposals(problem, tried[problem], journal.best(problem.key), _TURN):
+                tried[problem].update(spec.tiling for spec in specs)
                 batch.append((problem, specs))
             else:
                 del tried[problem]
@@ -122,29 +113,14 @@ class _Run:
             torch.cuda.empty_cache()
             self._bench = Bench(problem.layer)
         self._bench.prepare(problem.m, problem.floats)
-        times = {spec: self._time(self._bench, problem, spec) for spec in specs}
-        enough = _PROMISING * min(self._journal.times[problem.key].values(), default=0)
-        for spec in sorted(times, key=times.__getitem__)[:_RELAUNCHED]:
-            if times[spec] < enough and problem.m <= _SHORT_KERNEL_TOKENS:
-                self._relaunch(self._bench, problem, spec)
-
-    def _relaunch(self, bench: Bench, problem: Problem, spec: Spec) -> None:
-        """Launch options need no compiling, so a promising kernel tries each in turn."""
-        for option, values in LAUNCH_OPTIONS.items():
-            variants = (replace(spec, **{option: value}) for value in values)  # type: ignore[arg-type]
-            spec = min(variants, key=lambda variant: self._time(bench, problem, variant))
-
-    def _time(self, bench: Bench, problem: Problem, spec: Spec) -> float:
-        known = self._journal.times[problem.key]
-        if spec.tiling not in known:
+        for spec in specs:
             self._journal.note(problem.key, spec.tiling, None)
             try:
-                self._journal.note(problem.key, spec.tiling, round(bench.microseconds(spec), 2))
+                self._journal.note(problem.key, spec.tiling, round(self._bench.microseconds(spec), 2))
                 self.measured += 1
             except WrongResultError as error:
                 tqdm.write(f"{spec.name} gave a wrong result at M = {problem.m}: {error}", file=sys.stderr)
                 self.wrong += 1
-        return known[spec.tiling]
 
 
 def tune(problems: Sequence[Problem], path: Path, seconds: float, jobs: int | None = None) -> int:

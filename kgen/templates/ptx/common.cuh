@@ -6,6 +6,11 @@ DEVICE u32 shared_address(const void* p) { return u32(__cvta_generic_to_shared(p
 
 DEVICE int opaque_zero() { return threadIdx.y; }  // blocks are one-dimensional
 
+// The compiler moves no use of a pinned register across this point, nor out of a loop round it.
+DEVICE void pin(int& x) { asm volatile("" : "+r"(x) :: "memory"); }
+DEVICE void pin(u32& x) { asm volatile("" : "+r"(x) :: "memory"); }
+DEVICE void pin(float& x) { asm volatile("" : "+f"(x) :: "memory"); }
+
 DEVICE void sync_block() { __syncthreads(); }
 DEVICE void sync_warp() { __syncwarp(); }
 DEVICE int shuffle(int value, int lane) { return __shfl_sync(~0u, value, lane); }

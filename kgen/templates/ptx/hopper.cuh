@@ -104,10 +104,6 @@ DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" :::
 template <int PENDING> DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory");
 }
-// Keeps the compiler from moving a register's reads and writes across a fence or a wait.
-DEVICE void pin(int& x) { asm volatile("" : "+r"(x) :: "memory"); }
-DEVICE void pin(u32& x) { asm volatile("" : "+r"(x) :: "memory"); }
-DEVICE void pin(float& x) { asm volatile("" : "+f"(x) :: "memory"); }
 
 {% set count = spec.columns // 2 %}
 {% set first = count + (4 if spec.decodes else 1) %}

@@ -6,13 +6,15 @@ constexpr int GROUP_PITCH = ceil_div(N, 4) * 4;
 struct Group {
   u32 word;  // a 16-bit scale leaves the low byte of its float32 free
   DEVICE float scale() const { return ptx::as_float(word & ~0xFFu); }
-  DEVICE u32 zero() const { return word & 0xFF; }
+  DEVICE float scale_to_round() const { return ptx::as_float(word); }
+  DEVICE u32 zero_twice() const { return ptx::prmt(word, 0, 0x4040); }
 };
 {% else %}
 struct alignas(8) Group {
   u32 words[2];
   DEVICE float scale() const { return ptx::as_float(words[0]); }
-  DEVICE u32 zero() const { return words[1]; }
+  DEVICE float scale_to_round() const { return scale(); }
+  DEVICE u32 zero_twice() const { return ptx::prmt(words[1], 0, 0x1010); }
 };
 {% endif %}
 
@@ -22,7 +24,8 @@ DEVICE Group fetch_group(const Params& p, int channel, u32 group) {
 // A mainloop scales either a group's partial sum or its decoded weights.
 DEVICE float group_scale(const Params&, Group group, int) { return group.scale(); }
 DEVICE u32 scale_operand(u32 operand, Group group) {
-  return ptx::fma2<Operand>(operand, ptx::pack<Operand>(group.scale(), group.scale()), 0x80008000);
+  const float scale = group.scale_to_round();
+  return ptx::fma2<Operand>(operand, ptx::pack<Operand>(scale, scale), 0x80008000);
 }
 
 struct Finish {

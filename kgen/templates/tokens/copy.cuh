@@ -1,12 +1,15 @@
 {% include "tokens/given.cuh" %}
 
-// Tokens that are operands already: asynchronous copies run STAGES - 1 laps ahead.
+// Tokens that are operands already. In a ring, asynchronous copies run STAGES - 1 laps ahead. Otherwise
+// all but the first lap's tokens arrive while that lap is under way.
 struct Tokens : GivenTokens {
+  static constexpr int LAP_BYTES = smaller(DEPTH * WARPS_K * FIELDS * 64, STAGE_BYTES);
+  static constexpr int FIRST_BYTES = TOKENS * STAGE_BYTES > 8192 ? LAP_BYTES : STAGE_BYTES;
   using GivenTokens::GivenTokens;
 
   DEVICE void start() {
 #pragma unroll
-    for (int lap = 0; lap < larger(STAGES - 1, 1); ++lap) copy(lap);
+    for (int lap = 0; lap < larger(STAGES - 1, 1); ++lap) copy<0, STAGES == 1 ? FIRST_BYTES : STAGE_BYTES>(lap);
     fetch_scales();
     if constexpr (TOKENS_GROUPED)
 #pragma unroll 1
@@ -16,12 +19,15 @@ struct Tokens : GivenTokens {
       }
   }
 
-  DEVICE void copy(int lap) const {
-    constexpr u32 ROW_CHUNKS = STAGE_BYTES / 16;
+  // Bytes FROM to END of each row of a stage.
+  template <int FROM, int END> DEVICE void copy(int lap) const {
+    constexpr u32 ROW_CHUNKS = (END - FROM) / 16;
+    u32 thread = threadIdx.x;
+    if (STAGES > 1) ptx::pin(thread);  // or every copy's addresses would be held in registers
 #pragma unroll 8
     for (u32 pass = 0; pass < ceil_div(TOKENS * ROW_CHUNKS, THREADS); ++pass) {
-      const u32 i = pass * THREADS + threadIdx.x;
-      const int token = i / ROW_CHUNKS, within = i % ROW_CHUNKS * 16, offset = lap * STAGE_BYTES + within;
+      const u32 i = pass * THREADS + thread;
+      const int token = i / ROW_CHUNKS, within = FROM + i % ROW_CHUNKS * 16, offset = lap * STAGE_BYTES + within;
       const int bytes = TOKEN_ROW_BYTES % STAGE_BYTES == 0 ? 16 : larger(smaller(TOKEN_ROW_BYTES - offset, 16), 0);
       if (token < rows && lap * STAGE_BLOCKS < BLOCKS)
         ptx::copy_async(&s.tokens[lap % STAGES][token][within], x + token * p.x_pitch + (bytes ? offset : 0), bytes);
@@ -30,8 +36,12 @@ struct Tokens : GivenTokens {
   }
 
   DEVICE void await(int lap) const {
+    if (STAGES == 1 && lap > (FIRST_BYTES < STAGE_BYTES)) return;
     ptx::wait_for_copies<larger(STAGES - 2, 0)>();
     ptx::sync_block();  // this lap has landed, and every warp has left the stage that is refilled next
-    if (STAGES > 1) copy(lap + STAGES - 1);
+    if constexpr (STAGES > 1) copy<0, STAGE_BYTES>(lap + STAGES - 1);
+    else if constexpr (FIRST_BYTES < STAGE_BYTES) {
+      if (lap == 0) copy<FIRST_BYTES, STAGE_BYTES>(0);
+    }
   }
 };

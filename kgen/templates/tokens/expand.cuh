@@ -11,5 +11,7 @@ struct Tokens : GivenTokens {
     fetch_scales();
     expand_rows<THREADS>(codebook, x, p.x_pitch, s.tokens[0][0], sizeof(s.tokens[0][0]), rows, threadIdx.x);
   }
-  DEVICE void await(int) const { ptx::sync_block(); }
+  DEVICE void await(int lap) const {
+    if (lap == 0) ptx::sync_block();
+  }
 };

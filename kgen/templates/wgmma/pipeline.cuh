@@ -25,7 +25,6 @@ template <int STAGES> struct Cursor {
   DEVICE void advance() {
     if (++stage == STAGES) stage = 0, phase ^= 1;
   }
-  DEVICE int previous() const { return stage == 0 ? STAGES - 1 : stage - 1; }
 };
 
 struct alignas(8) ChannelFactors { float scale, bias; };
@@ -36,17 +35,24 @@ struct Shared {
   u8 weights[WEIGHT_STAGES][BOXES][CHANNELS * BOX_BYTES];
   alignas(16) u8 staging[larger(WARPGROUPS * STAGING * PIECE_BYTES, 16)];
   alignas(16) Group groups[STAGE_GROUPS ? WEIGHT_STAGES * STAGE_GROUPS * CHANNELS : 1];
-  alignas(16) u32 step_scales[TOKEN_STAGES][larger(STEP_SCALES, 1)];
+  alignas(16) float step_scales[TOKEN_STAGES][larger(STEP_SCALES, 1)];
   alignas(16) float token_factors[TOKENS];
   ChannelFactors channel_factors[CHANNELS];
-  Ring<WEIGHT_STAGES> weight_ring;
   Ring<TOKEN_STAGES> token_ring;
+{% if spec.decodes %}
+  Ring<WEIGHT_STAGES> own_weight_ring;
+  DEVICE auto& weight_ring() { return own_weight_ring; }
+{% else %}
+  DEVICE auto& weight_ring() { return token_ring; }  // wgmma reads both operands together
+{% endif %}
   Ring<1> factor_ring;
+  Barrier nobody;  // takes the release of the stage before the first
 };
 
 DEVICE void init_barriers(Shared& s) {
-  s.weight_ring.init(1, WARPS);
-  s.token_ring.init(STEP_SCALES ? 1 + 32 : 1, WARPS * PAIR);
+  if (ROWS_ARE_CHANNELS) s.weight_ring().init(1, WARPS);
+  s.token_ring.init((ROWS_ARE_CHANNELS ? 1 : 2) + (STEP_SCALES ? 32 : 0), WARPS * PAIR);
+  ptx::init_barrier(s.nobody, WARPS * PAIR);
   s.factor_ring.init(32, WARPS);
   ptx::fence_barrier_init();
 }
@@ -58,11 +64,28 @@ DEVICE void sync_cluster() {
 
 // A consumer warp is done with a stage. FEEDERS blocks write to it, and each is told.
 template <int FEEDERS = 1> DEVICE void release(Barrier& empty) {
-  ptx::sync_warp();
-  const int lane = threadIdx.x % 32;
-  if (FEEDERS == 1 && lane == 0) ptx::arrive(empty);
-  if (FEEDERS > 1 && lane < FEEDERS) ptx::arrive_in(lane, empty);
+  if constexpr (FEEDERS == 1) {
+    if (ptx::elect()) ptx::arrive(empty);
+  } else {
+    ptx::sync_warp();
+    if (threadIdx.x % 32 < FEEDERS) ptx::arrive_in(threadIdx.x % 32, empty);
+  }
 }
+
+// A consumer's place in the token ring. wgmma reads a stage well after it is issued, so a stage is
+// released only once the next is under way.
+struct TokenReader : Cursor<TOKEN_STAGES> {
+  Shared& s;
+  Barrier* last;
+
+  DEVICE explicit TokenReader(Shared& s) : s(s), last(&s.nobody) {}
+  DEVICE void await() const { ptx::wait(s.token_ring.full[stage], phase); }
+  DEVICE void release_last() const { release<PAIR>(*last); }
+  DEVICE void next() {
+    last = &s.token_ring.empty[stage];
+    advance();
+  }
+};
 
 // Where byte `column` of `row` lies in a tile whose rows are WIDTH bytes, as the copy engine swizzles it.
 template <int WIDTH> DEVICE u32 swizzled(u32 row, u32 column) {
@@ -107,8 +130,8 @@ DEVICE void feed_weights(const Params& p, Shared& s) {
     const int group_bytes = larger(smaller(CHANNELS, PITCH - channel), 0) * sizeof(Group);
 #pragma unroll 1
     for (int step = walk.first_step; step < walk.end_step; ++step, at.advance()) {
-      Barrier& full = s.weight_ring.full[at.stage];
-      ptx::wait(s.weight_ring.empty[at.stage], at.phase ^ 1);
+      Barrier& full = s.weight_ring().full[at.stage];
+      ptx::wait(s.weight_ring().empty[at.stage], at.phase ^ 1);
       ptx::arrive_expecting(full, sizeof(s.weights[0]) + STAGE_GROUPS * group_bytes);
 #pragma unroll
       for (int box = 0; box < BOXES; ++box)
@@ -143,28 +166,11 @@ DEVICE void feed_tokens(const Params& p, Shared& s) {
       }
     }
   }
-  ptx::launch_dependents();
-}
-
-// Starts DRAM on what the ring cannot hold, or may not load, before the inputs are ready.
-DEVICE void prefetch_first_tile(const Params& p) {
-  const Walk walk(p);
-  const Tile tile = walk.tile();
-  const int end = smaller(tile.channel + CHANNELS, N);
-  if (tile.token > 0) return;
-  for (int channel = tile.channel + threadIdx.x % 32; channel < end; channel += 32) {
-    if (Finish::CHANNELS_SCALED) p.w.scales.prefetch(Finish::scale_index(channel));
-    p.bias.prefetch(channel);
-  }
-  if (p.prefetch_bytes > 0 && ptx::elect())
-    for (int channel = tile.channel; channel < end; ++channel)
-      prefetch_weights(p, channel, walk.first_step * STEP_BYTES, walk.end_step * STEP_BYTES, WEIGHT_STAGES * STEP_BYTES);
 }
 
 // Gathers what the epilogue multiplies by and adds, while the mainloop runs.
 DEVICE void feed_factors(const Params& p, Shared& s) {
   const int lane = threadIdx.x % 32;
-  prefetch_first_tile(p);
   ptx::wait_for_inputs();
   Cursor<1> at;
   for (Walk walk(p); walk.more(); walk.next(), at.advance()) {

@@ -8,14 +8,14 @@ struct Mainloop {
   const Decoder decode;
   const int first_row;  // of this warp's 16 in the first tile
   Cursor<WEIGHT_STAGES> weights;
-  Cursor<TOKEN_STAGES> tokens;
+  TokenReader tokens;
 
   // Indexed by tile, by half of the segment, and by wgmma's register: rows g and g + 8 of two chunks.
   using Words = u32[ROW_TILES][2][4][SEGMENTS];
   using Operands = u32[ROW_TILES][2 * BATCH_FIELDS][4];
 
   DEVICE Mainloop(const Params& p, Shared& s, int warp)
-      : s(s), decode(p.w), first_row(warp / 4 * ROW_TILES * 64 + warp % 4 * 16) {}
+      : s(s), decode(p.w), first_row(warp / 4 * ROW_TILES * 64 + warp % 4 * 16), tokens(s) {}
 
   static DEVICE void feed_scales(const Params&, Shared&) {}  // they come with the weights
 
@@ -58,7 +58,7 @@ struct Mainloop {
   }
 
   DEVICE void multiply_batch(Sums& sums, Operands& a, int field) const {
-    const u64 b = descriptor(s.tokens[tokens.stage]) + (field / 2 % STAGE_SLABS * TOKENS * 128 + field % 2 * 64) / 16;
+    const u64 b = descriptor(s.tokens) + u32(tokens.stage * sizeof(s.tokens[0]) / 16) + (field / 2 % STAGE_SLABS * TOKENS * 128 + field % 2 * 64) / 16;
     pin_all(a);
     ptx::wgmma_fence();
 #pragma unroll
@@ -76,23 +76,21 @@ struct Mainloop {
     for (int step = walk.first_step; step < walk.end_step; ++step) {
       Words words;
       Group groups[ROW_TILES][2] = {};
-      ptx::wait(s.weight_ring.full[weights.stage], weights.phase);
+      ptx::wait(s.weight_ring().full[weights.stage], weights.phase);
 #pragma unroll
       for (int field = 0; field < STEP_BLOCKS * FIELDS; field += BATCH_FIELDS) {
         if (field % FIELDS == 0) load_block(words, field / FIELDS);
         decode_batch(a[field / BATCH_FIELDS % 2], words, groups, field);
-        if (field % STAGE_FIELDS == 0) ptx::wait(s.token_ring.full[tokens.stage], tokens.phase);
+        if (field % STAGE_FIELDS == 0) tokens.await();
         multiply_batch(sums, a[field / BATCH_FIELDS % 2], field);
-        if (field + BATCH_FIELDS == STEP_BLOCKS * FIELDS) release(s.weight_ring.empty[weights.stage]);
+        if (field + BATCH_FIELDS == STEP_BLOCKS * FIELDS) release(s.weight_ring().empty[weights.stage]);
         ptx::wgmma_wait<1>();  // the batch before is done: its registers are free, and perhaps its tokens
-        if (field % STAGE_FIELDS == 0 && (field > 0 || step > walk.first_step))
-          release<PAIR>(s.token_ring.empty[tokens.previous()]);
-        if ((field + BATCH_FIELDS) % STAGE_FIELDS == 0) tokens.advance();
+        if (field % STAGE_FIELDS == 0) tokens.release_last();
+        if ((field + BATCH_FIELDS) % STAGE_FIELDS == 0) tokens.next();
       }
       weights.advance();
     }
     ptx::wgmma_wait<0>();
     pin_all(sums);
-    release<PAIR>(s.token_ring.empty[tokens.previous()]);
   }
 };

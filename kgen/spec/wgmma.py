@@ -1,164 +1,20 @@
-"""One frozen description for each GEMM specialization. Constructing one compiles nothing."""
+"""The specs of the two Hopper mainloops."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass
 from functools import cached_property
 from math import gcd
 from typing import ClassVar
 
-from kgen.formats import FP8_BLOCK, SEGMENT_BYTES, ceil_div, round_up
+from kgen.formats import FP8_BLOCK, ceil_div
 from kgen.layer import FLOAT_BYTES, Layer
-from kgen.program import HOPPER, SHARED_BYTES
-
-LAUNCH_OPTIONS = {"prefetch": (0, 32, 128), "late": (False, True), "even": (False, True)}
-
-_SM_REGISTERS = 1 << 16
-_RESERVED_SHARED_BYTES = 1024  # what the driver keeps of each block's shared memory
+from kgen.program import HOPPER
+from kgen.spec.base import SM_REGISTERS, GemmSpec
 
 
 @dataclass(frozen=True)
-class _Gemm:
-    layer: Layer
-
-    # How it is launched. These share one compiled kernel.
-    prefetch: int = field(default=0, kw_only=True)  # KiB of weights that a block asks of L2 at its start
-    late: bool = field(default=False, kw_only=True)  # the next kernel starts near this one's end
-    even: bool = field(default=False, kw_only=True)  # as many blocks on every SM, even if some are idle
-
-    mainloop: ClassVar[str]
-
-    @property
-    def options(self) -> dict[str, int]:
-        named = sorted(fields(self)[1:], key=lambda each: bool(each.kw_only))
-        return {each.name: getattr(self, each.name) for each in named}
-
-    @property
-    def tiling(self) -> str:
-        """The mainloop and its options as text, which `parse_tiling` reads back."""
-        return " ".join([self.mainloop, *(f"{name}={int(value)}" for name, value in self.options.items())])
-
-    @property
-    def name(self) -> str:
-        compiled = {name: int(value) for name, value in self.options.items() if name not in LAUNCH_OPTIONS}
-        tiling = (
-            "".join(word[0] for word in name.split("_")) + str(value) for name, value in compiled.items()
-        )
-        return "_".join(["kgen", self.layer.label, self.mainloop, *tiling])
-
-    @property
-    def arch(self) -> str:
-        return self.layer.arch
-
-    def _shared_room(self, resident: int) -> int:
-        return (SHARED_BYTES[self.arch] + _RESERVED_SHARED_BYTES) // resident - _RESERVED_SHARED_BYTES
-
-
-@dataclass(frozen=True)
-class MmaSpec(_Gemm):
-    """mma.sync, with weights streamed through registers. templates/mma.cu explains the options."""
-
-    tokens: int
-    row_tiles: int
-    warps_n: int
-    warps_k: int
-    depth: int
-    fused: bool = False  # each block prepares its own tokens: see Layer.preparation
-
-    mainloop: ClassVar = "mma"
-    template: ClassVar = "mma.cu"
-    ptx: ClassVar = ("mma",)
-    maps: ClassVar = False
-    cluster: ClassVar = 1
-    split: ClassVar = 1
-    staging: ClassVar = 0
-
-    @property
-    def channels(self) -> int:
-        return 16 * self.row_tiles * self.warps_n
-
-    @property
-    def cluster_channels(self) -> int:
-        return self.channels
-
-    @property
-    def threads(self) -> int:
-        return 32 * self.warps_n * self.warps_k
-
-    def grid(self, m: int, sms: int) -> int:
-        blocks = ceil_div(m, self.tokens) * ceil_div(self.layer.n, self.channels)
-        return round_up(blocks, sms) if self.even else blocks
-
-    @property
-    def out_alignment(self) -> int:
-        return FLOAT_BYTES[self.layer.out_dtype]
-
-    @property
-    def expand_depth(self) -> int:
-        return min(4, ceil_div(self.tokens * self.layer.blocks * 4, self.threads))
-
-    @cached_property
-    def stages(self) -> int:
-        """All of K at once if two blocks still fit on an SM, and otherwise a ring."""
-        one_lap = self.layer.blocks <= self.depth * self.warps_k
-        if self.fused or one_lap or self._shared_bytes(1) <= min(self._shared_room(2), 80 << 10):
-            return 1
-        return 3 if self._shared_bytes(3) <= self._shared_room(2) else 2
-
-    def _shared_bytes(self, stages: int) -> int:
-        layer = self.layer
-        blocks = layer.blocks if stages == 1 else self.depth * self.warps_k
-        operands = stages * (blocks * layer.scheme.fields * SEGMENT_BYTES + 64)
-        sums = 4 * self.warps_k * (self.channels + 4)
-        scales = 4 * (layer.groups if layer.tokens_grouped else 1)
-        return self.tokens * (operands + sums + scales) + self.threads // 8 + 16
-
-    @property
-    def shared_bytes(self) -> int:
-        return self._shared_bytes(self.stages)
-
-    @cached_property
-    def registers(self) -> int:
-        """What a thread needs so as not to spill, with a margin."""
-        layer, octets = self.layer, ceil_div(self.tokens, 8)
-        runs = ceil_div(layer.scheme.block_k, layer.group_k) if layer.group_k else 0
-        row_words = layer.scheme.block_bytes // 16 + runs * layer.group_bytes // 4
-        # ptxas starts to decode a whole block at once, so that it can reload its registers sooner.
-        started = 2.5 if layer.scheme.decoder == "codebook" else 0.5 if layer.group_k else 0
-        ring = int(
-            (self.depth * (1 if layer.weights_aligned else 2) + started) * 2 * self.row_tiles * row_words
-        )
-        sums = 4 * self.row_tiles * octets * (2 if layer.group_k else 1)
-        working = (11 if layer.group_k else 6) * (octets + self.row_tiles)
-        return 24 + ring + max(sums + working, 26 * self.fused)
-
-    @property
-    def resident(self) -> int:
-        """The blocks that fit on an SM. The next kernel's can start early only if two do."""
-        by_registers = _SM_REGISTERS // (self.threads * ceil_div(self.registers, 8) * 8)
-        by_memory = (self._shared_room(1) + _RESERVED_SHARED_BYTES) // (
-            self.shared_bytes + _RESERVED_SHARED_BYTES
-        )
-        return min(by_registers, by_memory, 1536 // self.threads, 8)
-
-    def fault(self) -> str | None:
-        """Why this specialization cannot be built, if it cannot."""
-        layer = self.layer
-        if min(self.tokens, self.row_tiles, self.warps_n, self.warps_k, self.depth) < 1 or self.prefetch < 0:
-            return "its sizes must be positive"
-        if self.threads % self.channels or not self.tokens <= self.threads <= 1024:
-            return "its threads must be a multiple of its channels, at least its tokens and at most 1024"
-        if self.fused and layer.preparation is None:
-            return f"{layer.format.scheme} has no preparation to fuse"
-        if self.fused and layer.preparation == "quantize" and self.threads // 32 % self.tokens:
-            return "each token that it quantizes needs whole warps"
-        if self.registers > 248 or self.resident < 1:
-            return "it needs more registers or shared memory than an SM has"
-        return None
-
-
-@dataclass(frozen=True)
-class _Wgmma(_Gemm):
+class _Wgmma(GemmSpec):
     """What the Hopper mainloops share. templates/wgmma.cu explains the options."""
 
     warpgroups: int
@@ -202,12 +58,9 @@ class _Wgmma(_Gemm):
 
     def grid(self, m: int, sms: int) -> int:
         """Unless K is split, blocks take tile after tile, so the card's worth is enough."""
-        blocks = ceil_div(m, self.tokens) * ceil_div(self.layer.n, self.cluster_channels) * self.cluster
-        if self.split > 1:
-            blocks = round_up(blocks, sms) if self.even else blocks
-        else:
-            blocks = sms if self.even else min(blocks, sms * self.resident)
-        return max(1, blocks // self.cluster) * self.cluster
+        tiles = ceil_div(m, self.tokens) * ceil_div(self.layer.n, self.cluster_channels)
+        room = max(1, sms * self.resident // self.pair)
+        return (tiles if self.split > 1 else min(tiles, room)) * self.cluster
 
     @property
     def steps(self) -> int:
@@ -307,17 +160,22 @@ class _Wgmma(_Gemm):
 
     @property
     def launch_registers(self) -> int:
-        return min(248, _SM_REGISTERS // (self.threads * self.resident) // 8 * 8)
+        return min(248, SM_REGISTERS // (self.threads * self.resident) // 8 * 8)
 
     @property
     def producer_registers(self) -> int:
         """The producers give up registers only where the consumers need them."""
-        return self.launch_registers if self.registers <= self.launch_registers else 32
+        if self.registers <= self.launch_registers:
+            return self.launch_registers
+        return 40 if self.registers <= self._left_by(40) else 32
+
+    def _left_by(self, producer_registers: int) -> int:
+        pool = self.launch_registers * (self.warpgroups + 1) - producer_registers
+        return min(248, pool // self.warpgroups // 8 * 8)
 
     @property
     def consumer_registers(self) -> int:
-        pool = self.launch_registers * (self.warpgroups + 1) - self.producer_registers
-        return min(248, pool // self.warpgroups // 8 * 8)
+        return self._left_by(self.producer_registers)
 
     @property
     def registers(self) -> int:
@@ -345,8 +203,8 @@ class _Wgmma(_Gemm):
             return "each block of a pair must fetch whole groups of 8 tokens"
         if self.staging and not (can_stage(layer) and self.split == 1 and self.piece_columns >= 16):
             return "only whole pieces of 16-bit output, in aligned rows, can be staged"
-        if not 0 <= self.staging <= self.pieces or self.prefetch < 0:
-            return "its staging or prefetch is out of range"
+        if not 0 <= self.staging <= self.pieces:
+            return "its staging is out of range"
         if self.registers > self.consumer_registers or self._spare_bytes < 0:
             return "it needs more registers or shared memory than an SM has"
         if self.columns // 2 + 32 > self.launch_registers:
@@ -395,6 +253,13 @@ class WgmmaSsSpec(_Wgmma):
     def run_columns(self) -> int:
         return gcd(self.columns, FP8_BLOCK)
 
+    @cached_property
+    def _stages(self) -> tuple[int, int]:
+        """Both operands share one ring."""
+        spare = self._spare_bytes // (self._weight_stage_bytes + self._token_stage_bytes)
+        stages = max(2, min(2 + spare, 24, ceil_div(self.steps, self.split) if self.split > 1 else 24))
+        return stages, stages
+
     @property
     def step_scales(self) -> int:
         return self.tokens + self.columns // self.run_columns if self.layer.group_k else 0
@@ -413,10 +278,6 @@ class WgmmaSsSpec(_Wgmma):
         return super().fault()
 
 
-Spec = MmaSpec | WgmmaRsSpec | WgmmaSsSpec
-MAINLOOPS: dict[str, type[Spec]] = {kind.mainloop: kind for kind in (MmaSpec, WgmmaRsSpec, WgmmaSsSpec)}
-
-
 def serves_wgmma(layer: Layer) -> bool:
     plain = layer.storage in ("packed", "rows") and layer.scale_rows == FP8_BLOCK and not layer.exact
     return layer.arch == HOPPER and plain
@@ -424,14 +285,3 @@ def serves_wgmma(layer: Layer) -> bool:
 
 def can_stage(layer: Layer) -> bool:
     return FLOAT_BYTES[layer.out_dtype] == 2 and layer.n % 8 == 0
-
-
-def parse_tiling(layer: Layer, tiling: str) -> Spec | None:
-    """The spec that `Spec.tiling` wrote, or None if this layer, or this release, has no such kernel."""
-    try:
-        mainloop, *pairs = tiling.split()
-        options = {name: int(value) for name, value in (pair.split("=") for pair in pairs)}
-        spec = MAINLOOPS[mainloop](layer, **options)  # type: ignore[arg-type]
-    except (KeyError, TypeError, ValueError):
-        return None
-    return None if spec.fault() else spec

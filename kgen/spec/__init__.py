@@ -1,0 +1,22 @@
+"""One frozen description for each GEMM specialization. Constructing one compiles nothing."""
+
+from __future__ import annotations
+
+from kgen.layer import Layer
+from kgen.spec.mma import MmaSpec as MmaSpec
+from kgen.spec.wgmma import WgmmaRsSpec as WgmmaRsSpec
+from kgen.spec.wgmma import WgmmaSsSpec as WgmmaSsSpec
+
+Spec = MmaSpec | WgmmaRsSpec | WgmmaSsSpec
+MAINLOOPS: dict[str, type[Spec]] = {kind.mainloop: kind for kind in (MmaSpec, WgmmaRsSpec, WgmmaSsSpec)}
+
+
+def parse_tiling(layer: Layer, tiling: str) -> Spec | None:
+    """The spec that `Spec.tiling` wrote, or None if this layer, or this release, has no such kernel."""
+    try:
+        mainloop, *pairs = tiling.split()
+        options = {name: int(value) for name, value in (pair.split("=") for pair in pairs)}
+        spec = MAINLOOPS[mainloop](layer, **options)  # type: ignore[arg-type]
+    except (KeyError, TypeError, ValueError):
+        return None
+    return None if spec.fault() else spec
