@@ -13,6 +13,11 @@ from kgen.formats import Format, as_format, ceil_div, round_up, scheme_of
 _OCTET = 8  # the gather writes 16 bytes at a time
 
 
+def cut_counts(size: int, start: int, stop: int) -> list[int]:
+    """How many of columns `start:stop` fall in each group that they touch, with groups in order."""
+    return [min(first + size, stop) - max(first, start) for first in range(start - start % size, stop, size)]
+
+
 def needs_padding(counts: Sequence[int], size: int) -> bool:
     return any(count % size for count in counts[:-1])
 

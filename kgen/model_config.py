@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from kgen import jsonfile
+from kgen.checkpoints.method import Layout, Method
+from kgen.checkpoints.methods import method_of
+from kgen.checkpoints.settings import HEAD
 from kgen.errors import ArgumentError, KgenError
-from kgen.formats import MAX_N, Format, checked_size
+from kgen.formats import MAX_N, Format, as_format, ceil_div, checked_size
+from kgen.grouping import cut_counts, fitting_format, gathered_width, needs_padding
 
 Config = Mapping[str, Any]
+Shapes = list[tuple[int, int]]
 
 _NESTS = ("text_config", "llm_config", "language_config")  # where multimodal models keep their decoder
 # A config with one of these has layers that the usual sizes do not describe.
@@ -24,6 +30,13 @@ _UNSUPPORTED = {
     "mamba_d_state": "state-space layers",
 }
 _INSTEAD = "give its layers with --shape, or record a run with KGEN_RECORD and use --manifest"
+
+
+class Packed(NamedTuple):
+    format: Format
+    n: int
+    k: int
+    gemm_k: int  # more than k where groups are padded
 
 
 @dataclass(frozen=True)
@@ -42,11 +55,54 @@ class ModelConfig:
 
     @property
     def dtype(self) -> str:
-        stored = self.fields.get("dtype") or self.fields.get("torch_dtype")
-        return "float16" if stored == "float16" else "bfloat16"
+        return "float16" if self._type == "float16" else "bfloat16"
 
-    def shapes(self, tp: int = 1) -> list[tuple[int, int]]:
+    @property
+    def _type(self) -> object:
+        return self.fields.get("dtype") or self.fields.get("torch_dtype")
+
+    def shapes(self, tp: int = 1) -> Shapes:
         """(N, K) of each projection on one of `tp` ranks, both apart and fused as servers fuse them."""
+        apart, fused, cut_along_k = self._projections(tp)
+        return list(dict.fromkeys([*apart, *fused, *cut_along_k]))
+
+    def weights(self, tp: int = 1, more_shapes: Sequence[tuple[int, int]] = ()) -> list[Packed]:
+        """Whatever the checkpoint's layers become once they are loaded, fused and sharded."""
+        method, (apart, fused, cut_along_k) = self._method(), self._projections(tp)
+        whole, found = [*apart, *fused, *more_shapes], []
+        for layout in method.layouts:
+            if layout.reorders and tp > 1:
+                raise ArgumentError(
+                    f"{self.path} has act-order, so its shards' sizes depend on its tensors: "
+                    "record a run with KGEN_RECORD and use --manifest"
+                )
+            head = self._head(tp) if method.layout(HEAD, ["Linear"]) == layout else []
+            for format in self._loaded_formats(layout):
+                found += [_packed(format, n, k, layout.reorders) for n, k in [*whole, *head]]
+                for (n, k), rank in product(cut_along_k, range(tp)):
+                    found.append(_packed(format, n, k, layout.reorders, rank * k if tp > 1 else None))
+                if format.options.get("weight_scale") == "tensor":  # Weight.cat keeps each part's scale
+                    found += [Packed(as_format(format, weight_scale="row"), n, k, k) for n, k in fused]
+        return list(dict.fromkeys(found))
+
+    def _method(self) -> Method:
+        stored, beside = self.fields.get("quantization_config"), self.path.with_name("quantize_config.json")
+        if stored is None and beside.exists():
+            stored = jsonfile.read_object(beside)
+        if not stored:
+            raise ArgumentError(f"{self.path} has no quantization_config: name a format with --scheme")
+        try:
+            return method_of(stored)
+        except KgenError as error:
+            raise ArgumentError(f"cannot tell a format from {self.path} ({error}): use --scheme") from error
+
+    def _loaded_formats(self, layout: Layout) -> list[Format]:
+        if layout.scales_in_model_type and "scale_bits" in layout.format.options and self._type == "float32":
+            return [layout.format, as_format(layout.format, scale_bits=32)]  # the values decide
+        return [layout.format]
+
+    def _projections(self, tp: int) -> tuple[Shapes, Shapes, Shapes]:
+        """Those that are cut along N, apart and fused, and those that are cut along K."""
         for name, what in _UNSUPPORTED.items():
             if self.fields.get(name):
                 raise ArgumentError(f"{self.path} has {what} ({name}), which --model cannot size: {_INSTEAD}")
@@ -57,21 +113,13 @@ class ModelConfig:
         # With more ranks than key-value heads, each rank holds a copy of one.
         kv = head_dim * (1 if tp % kv_heads == 0 else self._share("num_key_value_heads", kv_heads, tp))
         mlp = self._share("intermediate_size", self._size("intermediate_size"), tp)
-        from_hidden = [(n, hidden) for n in (q, kv, q + 2 * kv, mlp, 2 * mlp)]
-        return list(dict.fromkeys([*from_hidden, (hidden, q), (hidden, mlp)]))
+        apart, fused = [(n, hidden) for n in (q, kv, mlp)], [(q + 2 * kv, hidden), (2 * mlp, hidden)]
+        return apart, fused, [(hidden, q), (hidden, mlp)]
 
-    def formats(self) -> list[Format]:
-        """The formats that the checkpoint is stored in."""
-        stored = self.fields.get("quantization_config")
-        if not isinstance(stored, dict):
-            raise ArgumentError(f"{self.path} has no quantization_config: name a format with --scheme")
-        try:
-            return _formats(stored)
-        except (KgenError, KeyError, TypeError, AttributeError) as error:
-            cause = f"it has no {error}" if isinstance(error, KeyError) else error
-            raise ArgumentError(
-                f"cannot tell a format from the quantization_config of {self.path} ({cause}): use --scheme"
-            ) from error
+    def _head(self, tp: int) -> Shapes:
+        if self.fields.get("vocab_size") is None:
+            return []
+        return [(ceil_div(self._size("vocab_size"), tp), self._size("hidden_size"))]
 
     def _size(self, name: str, default: int | None = None) -> int:
         value = default if self.fields.get(name) is None else self.fields[name]
@@ -85,33 +133,12 @@ class ModelConfig:
         return whole // tp
 
 
-def _formats(stored: Config) -> list[Format]:
-    method = str(stored["quant_method"]).lower()
-    if method == "gptq":
-        symmetric = stored.get("sym", True)
-        return [Format(f"w{stored['bits']}a16", group_size=stored["group_size"], symmetric=symmetric)]
-    if method == "awq":
-        return [Format(f"w{stored['bits']}a16", group_size=stored["group_size"])]
-    if method == "compressed-tensors":
-        return [_compressed_tensors(group) for group in stored["config_groups"].values()]
-    if method == "fp8" and stored.get("weight_block_size") == [128, 128]:
-        return [Format("fp8", ue8m0=stored.get("scale_fmt") == "ue8m0")]
-    if method == "fp8" and not stored.get("weight_block_size"):
-        return [Format("fp8", weight_scale="tensor", activation_scale="token")]
-    if method == "bitnet":
-        return [Format("w2a8")]
-    raise ArgumentError(f"quant_method is {method!r}")
-
-
-def _compressed_tensors(group: Config) -> Format:
-    weights, inputs = group["weights"], group.get("input_activations")
-    bits = weights["num_bits"]
-    if weights["type"] == "int" and not inputs:
-        return Format(f"w{bits}a16", group_size=weights.get("group_size"), symmetric=weights["symmetric"])
-    if weights["type"] == "int" and inputs and inputs["type"] == "int":
-        return Format(f"w{bits}a{inputs['num_bits']}")
-    if weights["type"] == "float" and bits == 8 and inputs:
-        weight_scale = "row" if weights["strategy"] == "channel" else weights["strategy"]
-        activation_scale = "block" if inputs["strategy"] == "group" else "token"
-        return Format("fp8", weight_scale=weight_scale, activation_scale=activation_scale)
-    raise ArgumentError(f"no scheme has these {bits}-bit {weights['type']} weights and their activations")
+def _packed(format: Format, n: int, k: int, reordered: bool, start: int | None = None) -> Packed:
+    """`start` is where a shard begins along K."""
+    if not format.options.get("group_size"):
+        return Packed(format, n, k, k)
+    counts = cut_counts(format.group_size, start or 0, (start or 0) + k)
+    if start is not None:
+        format = fitting_format(format, counts)
+    gathered = reordered or needs_padding(counts, format.group_size)
+    return Packed(format, n, k, gathered_width(counts, format.group_size) if gathered else k)

@@ -17,7 +17,8 @@ from kgen.errors import ArgumentError
 from kgen.formats import MAX_M, checked_size
 from kgen.layer import Layer
 from kgen.manifest import Need
-from kgen.model_config import ModelConfig
+from kgen.model_config import ModelConfig, Packed, Shapes
+from kgen.preparations import GatherSpec
 from kgen.program import ARCHITECTURES, Program, arch_for, checked_arch
 from kgen.render import Renderable, render
 from kgen.runtime import probe, select
@@ -65,15 +66,24 @@ def _check_combination(args: argparse.Namespace) -> None:
         raise ArgumentError("--shape needs --scheme")
 
 
-def _layers(args: argparse.Namespace, archs: Sequence[str]) -> Iterator[Layer]:
+def _layers(args: argparse.Namespace, archs: Sequence[str]) -> Iterator[Need]:
     formats, shapes = list(map(manifest.parse_format, args.scheme)), list(map(parse_shape, args.shape))
     tp = 1 if args.tp is None else checked_size("--tp", args.tp, 1, 1 << 16)
     models = [ModelConfig.read(Path(os.path.expanduser(path))) for path in args.model]
+
+    def in_each_format(shapes: Shapes) -> list[Packed]:
+        return [Packed(format, n, k, k) for format, (n, k) in product(formats, shapes)]
+
     # Beside a model, a shape is one more of its layers.
-    groups = [(formats or each.formats(), each.shapes(tp) + shapes, [each.dtype]) for each in models]
-    for group_formats, group_shapes, dtypes in groups or [(formats, shapes, ["bfloat16"])]:
-        for arch, format, (n, k), dtype in product(archs, group_formats, group_shapes, args.dtype or dtypes):
-            yield Layer(format, n, k, arch, dtype.lower(), dtype.lower())
+    groups = [
+        (in_each_format(each.shapes(tp) + shapes) if formats else each.weights(tp, shapes), each.dtype)
+        for each in models
+    ]
+    for weights, usual_dtype in groups or [(in_each_format(shapes), "bfloat16")]:
+        for arch, weight, dtype in product(archs, weights, args.dtype or [usual_dtype]):
+            yield Layer(weight.format, weight.n, weight.gemm_k, arch, dtype.lower(), dtype.lower())
+            if weight.gemm_k != weight.k:
+                yield GatherSpec(arch, weight.k)
 
 
 def programs_of(need: Need, max_m: int = MAX_M) -> list[Program]:

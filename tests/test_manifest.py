@@ -138,7 +138,7 @@ def test_a_head_size_of_its_own_is_followed(saved):
         (LLAMA | {"num_local_experts": 8}, "experts"),
         (LLAMA, "no quantization_config.*--scheme"),
         (LLAMA | {"quantization_config": {"quant_method": "hqq"}}, "'hqq'.*--scheme"),
-        (LLAMA | {"quantization_config": {"quant_method": "gptq"}}, "it has no 'bits'"),
+        (LLAMA | {"quantization_config": {"quant_method": "gptq"}}, "has no 'bits'"),
         ([LLAMA], "must hold a JSON object"),
         (b"version https://git-lfs", "not valid JSON"),
     ],
@@ -146,7 +146,7 @@ def test_a_head_size_of_its_own_is_followed(saved):
 def test_a_config_that_cannot_be_used_names_the_cause(saved, config, cause):
     with pytest.raises(KgenError, match=cause):
         model = ModelConfig.read(saved(config))
-        model.shapes(), model.formats()
+        model.shapes(), model.weights()
 
 
 @pytest.mark.parametrize(
@@ -163,8 +163,9 @@ def test_a_config_that_cannot_be_used_names_the_cause(saved, config, cause):
         ("bitnet_bitlinear", "w2a8"),
     ],
 )
-def test_a_quantized_checkpoint_names_its_own_format(fixtures, checkpoint, spelling):
-    formats = ModelConfig.read(fixtures / "checkpoints" / checkpoint).formats()
+def test_a_quantized_checkpoint_names_its_own_format(fixtures, saved, checkpoint, spelling):
+    config = json.loads((fixtures / "checkpoints" / checkpoint / "config.json").read_text())
+    formats = {weight.format for weight in ModelConfig.read(saved(LLAMA | config)).weights()}
     assert list(map(manifest.spell_format, formats)) == [spelling]
 
 
@@ -175,4 +176,4 @@ def test_prebuild_takes_a_models_shapes_format_and_further_shapes(saved, tmp_pat
     assert prebuild.main([*flags, "--dry-run"]) == 0
     listing = capsys.readouterr().out
     assert all(f"w4a16_group_size_64_{n}x{k}_" in listing for n, k in LLAMA_SHAPES | {(128256, 4096)})
-    assert "7 kernels" in listing
+    assert "kgen_gather_4096" in listing and "kgen_gather_14336" in listing and "9 kernels" in listing

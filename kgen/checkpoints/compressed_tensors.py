@@ -35,6 +35,7 @@ class IntegerLayout(Layout):
     static: bool
 
     names: ClassVar = _NAMES
+    scales_in_model_type: ClassVar = True
 
     @property
     def reorders(self) -> bool:
