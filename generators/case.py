@@ -9,13 +9,13 @@ from typing import Any
 from kgen.errors import ArgumentError
 from kgen.formats import Format, changed_options
 from kgen.layer import Layer
-from kgen.preparations import quantizer_of
+from kgen.preparations import gatherer_of, quantizer_of
 from kgen.program import Program
 from kgen.render import render
 from kgen.runtime.select import kernels_for
 from kgen.spec import Spec, parse_tiling
 
-QUANTIZER = "quantizer"
+QUANTIZER, GATHER = "quantizer", "gather"
 
 _LAYER_FIELDS = {each.name: each.default for each in fields(Layer) if each.name not in ("format", "arch")}
 
@@ -23,15 +23,16 @@ _LAYER_FIELDS = {each.name: each.default for each in fields(Layer) if each.name 
 @dataclass(frozen=True)
 class Case:
     layer: Layer
-    spec: Spec | None  # None stands for the kernel that quantizes the layer's activations
+    spec: Spec | None  # None stands for the kernel that quantizes or gathers the layer's activations
 
     @property
     def mainloop(self) -> str:
-        return self.spec.mainloop if self.spec else QUANTIZER
+        return self.spec.mainloop if self.spec else QUANTIZER if self.layer.preparation else GATHER
 
     def programs(self) -> list[Program]:
         """What a check launches. The kernel under test comes last."""
-        kernels = kernels_for(self.spec, floats=False) if self.spec else [quantizer_of(self.layer)]
+        first = quantizer_of(self.layer) or gatherer_of(self.layer)
+        kernels = kernels_for(self.spec, floats=False) if self.spec else [first]
         return [render(kernel) for kernel in kernels if kernel]
 
     def __str__(self) -> str:
@@ -42,7 +43,7 @@ class Case:
             f"{name}={value}".replace(" ", "")
             for name, value in (changed_options(layer.format) | changed).items()
         )
-        return f"{layer.format.scheme} {' '.join(words)}: {self.spec.tiling if self.spec else QUANTIZER}"
+        return f"{layer.format.scheme} {' '.join(words)}: {self.spec.tiling if self.spec else self.mainloop}"
 
 
 def _literal(text: str) -> Any:
@@ -60,6 +61,6 @@ def parse_case(text: str, arch: str) -> Case:
     except (SyntaxError, TypeError, ValueError) as error:
         raise ArgumentError(f"a case must be a line as --list prints it; got {text!r}: {error}") from error
     spec = parse_tiling(layer, tiling)
-    if not spec and not (tiling == QUANTIZER and layer.preparation):
+    if not spec and not (tiling == Case(layer, None).mainloop and (layer.preparation or gatherer_of(layer))):
         raise ArgumentError(f"{described} has no kernel {tiling!r} on {arch}")
     return Case(layer, spec)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,9 +15,11 @@ from generators.shapes import token_counts
 from generators.trial import Trial
 from kgen import Weight, quantize_activation, reference
 from kgen.activation import Activation
-from kgen.formats import hadamard_size
+from kgen.formats import hadamard_size, round_up
 from kgen.layer import Layer
 from kgen.plain import PlainLayer
+from kgen.preparations import GatherSpec
+from kgen.runtime import prepare
 from kgen.runtime.devices import GPUS, required_gpu
 from kgen.runtime.driver import Gpu
 from kgen.runtime.gemm import Gemm
@@ -99,12 +101,30 @@ def _compare_quantized(got: Activation, x: torch.Tensor, plain: PlainLayer) -> s
 def _check_quantizer(layer: Layer, device: torch.device, seed: int, crowd: bool) -> str | None:
     dice = Dice(seed, device)
     plain = random_weights(dice, layer)
-    w, compare = Weight._from_plain(plain), _compare_rotated if plain.coding else _compare_quantized
+    compare, plains = _compare_rotated if plain.coding else _compare_quantized, [plain]
+    if layer.preparation == "quantize" and not layer.tokens_grouped:  # small enough for some to saturate
+        plains.append(replace(plain, input_scale=dice.near_one(1) / (64 if layer.operand == "i8" else 256)))
     # With more tokens than the card has room for, one block takes all of a token's spans.
     for turn, m in enumerate((1, 2, 5, 601) if crowd else (1, 2, 5)):
         x = random_tokens(dice, layer, m)
         x[2:3] = 0
-        if problem := compare(quantize_activation(laid_out(x, gaps=turn % 2 == 1), w), x, plain):
+        for plain in plains:
+            got = quantize_activation(laid_out(x, gaps=turn % 2 == 1), Weight._from_plain(plain))
+            if problem := compare(got, x, plain):
+                return f"at M = {m}, {problem}"
+    return None
+
+
+def _check_gather(layer: Layer, device: torch.device, seed: int, crowd: bool) -> str | None:
+    dice, width = Dice(seed, device), round_up(layer.k + layer.k // 4, 8)
+    columns = dice.normal(width).argsort().int()
+    columns[columns >= layer.k] = -1
+    gather = prepare.Gatherer(required_gpu(device), GatherSpec(layer.arch, layer.k))
+    for turn, m in enumerate((1, 2, 5, 601) if crowd else (1, 2, 5)):
+        x = random_tokens(dice, layer, m)
+        got = gather(laid_out(x, gaps=turn % 2 == 1), columns.data_ptr(), width)
+        expected = x[:, columns].masked_fill(columns < 0, 0)
+        if problem := _first_wrong("values", _differing_bits(got, expected), got, expected):
             return f"at M = {m}, {problem}"
     return None
 
@@ -114,7 +134,7 @@ def check(case: Case, device: torch.device | str, seed: int = 0, crowd: bool = F
     device = torch.device(device)
     if case.spec:
         return _check_gemm(case.spec, device, seed, crowd)
-    return _check_quantizer(case.layer, device, seed, crowd)
+    return (_check_quantizer if case.layer.preparation else _check_gather)(case.layer, device, seed, crowd)
 
 
 def emulating(arch: str, seed: int) -> AbstractContextManager[Any]:

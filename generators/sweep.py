@@ -21,7 +21,7 @@ from kgen import space
 from kgen.errors import KgenError
 from kgen.formats import SCHEMES, Format
 from kgen.layer import FLOAT_BYTES, Layer
-from kgen.preparations import quantizer_of
+from kgen.preparations import gatherer_of, quantizer_of
 from kgen.spec import Spec
 
 Options = dict[str, Any]
@@ -101,6 +101,8 @@ def _quantizers(scheme: str, arch: str) -> Iterator[tuple[Case, Options]]:
             if quantizer := quantizer_of(layer):
                 own_format = getattr(quantizer, "format", format)  # several schemes can share one kernel
                 yield Case(layer, None), {"format": own_format, "k": k, "dtype": dtype}
+            elif gatherer_of(layer) and format == Format(scheme):  # one kernel serves every format
+                yield Case(layer, None), {"k": k, "dtype": dtype}
 
 
 @cache
