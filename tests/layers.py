@@ -53,7 +53,7 @@ def same_layer(a, b):
         return [
             layer.codes.view(torch.uint8),
             layer.scales,
-            *([] if layer.zeros is None else [layer.zeros]),
+            *(part for part in (layer.zeros, layer.g_idx, layer.input_scale) if part is not None),
             *coding,
         ]
 

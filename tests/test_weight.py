@@ -170,9 +170,8 @@ def test_with_tensors_lives_in_the_callers_parameters():
 @given(formats, st.integers(0, 1), st.sampled_from([0, 5, 32, 96, 128, 192, 256]), st.integers(1, 200))
 def test_a_shard_is_exact_or_refused(format, dim, start, length):
     w, stop = weight(format, 300, 300), min(start + length, 300)
-    size = format.options.get("group_size") if dim else None
-    size, grain = (128, 128) if format.options.get("weight_scale") == "block" else (size, 32)
-    if (dim and format.scheme == "w4a4") or (size and start % grain and start // size != (stop - 1) // size):
+    splits_blocks = start % 128 and start // 128 != (stop - 1) // 128
+    if (dim and format.scheme == "w4a4") or (format.options.get("weight_scale") == "block" and splits_blocks):
         with pytest.raises(kgen.KgenError, match="start must be a multiple|rotation"):
             w.shard(dim, start, stop)
     else:
