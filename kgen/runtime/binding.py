@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 
@@ -12,13 +14,13 @@ from kgen.checks import FLOATS, checked_float_type, checked_tensor
 from kgen.errors import ArgumentError, ArgumentTypeError
 from kgen.formats import MAX_M, Format, scheme_of
 from kgen.layer import Layer, float_name
-from kgen.preparations import QuantizeSpec, RotateSpec
+from kgen.preparations import GatherSpec, QuantizeSpec, RotateSpec
 from kgen.runtime import arguments, gemm, prepare
 from kgen.runtime.devices import GPUS
 from kgen.runtime.driver import Gpu
 from kgen.weight import Weight
 
-Quantize = Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
+Prepare = Callable[[torch.Tensor], tuple[torch.Tensor, Any]]  # floats to operands, and any scales
 
 
 def bound(w: Weight) -> Binding:
@@ -46,16 +48,21 @@ class Binding:
         )
         kind = scheme_of(w._format).activation
         self._quantizes = kind != "float"
+        columns = w._tensors.get("columns")
+        self.gemm_k = w._k if columns is None else len(columns)
+        self._prepares = self._quantizes or columns is not None
+        self._gemm_may_quantize = self._quantizes and "input_scale" not in w._tensors
         self._dtypes = FLOATS if self._quantizes else FLOATS[:2]
         self._packed_k = (w._k + 1) // 2 if kind == "codebook" else w._k
         self._plans: dict[tuple[torch.dtype, torch.dtype], gemm.Plan] = {}
-        self._quantizers: dict[torch.dtype, Quantize] = {}
+        self._preparers: dict[torch.dtype, Prepare] = {}
         if gpu:
             tensors = w._tensors
-            scales = tensors["scales" if self._quantizes else "groups"]
             codebooks = (tensors["codebooks"][0], tensors["codebooks"][1]) if kind == "codebook" else None
-            steps = tensors.get("steps", 1.0)
-            self._weights = arguments.weights(tensors["codes"], scales, codebooks, steps, settled=True)
+            steps, groups = tensors.get("steps", 1.0), tensors.get("groups")
+            self._weights = arguments.weights(
+                tensors["codes"], tensors["scales"], codebooks, steps, groups=groups, settled=True
+            )
 
     def linear(
         self,
@@ -88,10 +95,10 @@ class Binding:
         m = values.numel() // values.shape[-1]
         if m == 0:
             return plan.empty(values, out)
-        floats = scales is None and self._quantizes
+        floats = scales is None and self._gemm_may_quantize
         run = pinned(self.gpu, floats) if pinned else plan.gemm(m, floats)
-        if floats and not run.takes_floats:
-            values, scales = (self._quantizers.get(dtype) or self._quantizer(self.gpu, dtype))(values)
+        if self._prepares and scales is None and not run.takes_floats:
+            values, scales = (self._preparers.get(dtype) or self._preparer(self.gpu, dtype))(values)
         return run(self._weights, values, scales, bias, out)
 
     def quantize_activation(self, x: torch.Tensor, w: Weight) -> Activation:
@@ -102,26 +109,35 @@ class Binding:
             made = reference.quantize_activation(x, w._plain())
             values, scales = made.values, made.scales
         else:
-            values, scales = (self._quantizers.get(dtype) or self._quantizer(self.gpu, dtype))(x)
+            values, scales = (self._preparers.get(dtype) or self._preparer(self.gpu, dtype))(x)
         return Activation._made(values, scales, self._format, dtype, w._input_key)
 
     def _plan(self, gpu: Gpu, dtype: torch.dtype, out_dtype: torch.dtype) -> gemm.Plan:
         names = float_name("x", dtype), float_name("out_dtype", checked_float_type("out_dtype", out_dtype))
-        layer = Layer(self._format, self._n, self._k, gpu.arch, *names)
+        layer = Layer(self._format, self._n, self.gemm_k, gpu.arch, *names)
         return self._plans.setdefault((dtype, out_dtype), gemm.plan(gpu, layer))
 
-    def _quantizer(self, gpu: Gpu, dtype: torch.dtype) -> Quantize:
+    def _preparer(self, gpu: Gpu, dtype: torch.dtype) -> Prepare:
+        return self._preparers.setdefault(
+            dtype, self._quantizer(gpu, dtype) if self._quantizes else self._gatherer(gpu)
+        )
+
+    def _gatherer(self, gpu: Gpu) -> Prepare:
+        gather = prepare.gatherer(gpu, GatherSpec(gpu.arch, self._k))
+        columns, width = self._tensors["columns"].data_ptr(), self.gemm_k
+        return lambda x: (gather(x, columns, width), None)
+
+    def _quantizer(self, gpu: Gpu, dtype: torch.dtype) -> Prepare:
         layer = Layer(self._format, self._n, self._k, gpu.arch, float_name("x", dtype))
         if layer.preparation == "quantize":
-            return self._quantizers.setdefault(dtype, prepare.quantizer(gpu, QuantizeSpec.of(layer)))
+            quantize, scale = prepare.quantizer(gpu, QuantizeSpec.of(layer)), self._tensors.get("input_scale")
+            return quantize if scale is None else partial(quantize, static_scale=scale.data_ptr())
         spec = RotateSpec.of(layer)
         rotate, gain = prepare.rotator(gpu, spec), spec.hadamard**-0.5
         permutation, signs, boundaries = (
             self._tensors[name].data_ptr() for name in ("permutation", "signs", "boundaries")
         )
-        return self._quantizers.setdefault(
-            dtype, lambda x: rotate(x, permutation, signs, boundaries, reference.NORM_EPS, gain)
-        )
+        return lambda x: rotate(x, permutation, signs, boundaries, reference.NORM_EPS, gain)
 
     def _checked_floats(self, x: object) -> torch.Tensor:
         values = checked_tensor("x", x, self._dtypes, device=self._device)
