@@ -8,6 +8,7 @@ from typing import ClassVar
 
 from kgen.formats import SEGMENT_BYTES, ceil_div, round_up
 from kgen.layer import FLOAT_BYTES
+from kgen.program import SHARED_BYTES
 from kgen.spec.base import RESERVED_SHARED_BYTES, SM_REGISTERS, GemmSpec
 
 
