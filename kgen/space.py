@@ -83,13 +83,9 @@ def _schedules(shape: WgmmaRsSpec | WgmmaSsSpec, m: int) -> Iterator[Spec]:
     layer, sms = shape.layer, TYPICAL_SMS[HOPPER]
     tiles = ceil_div(m, shape.tokens) * ceil_div(layer.n, shape.channels)
     stageable = can_stage(layer) and shape.piece_columns >= 16
-    stagings = (
-        sorted({ceil_div(shape.pieces, rounds) for rounds in ((1, 2) if shape.decodes else (1, 2, 4))})
-        if stageable
-        else [0]
-    )
-    if stageable and shape.columns <= 64:  # there is little shared memory to save
-        stagings = [shape.pieces]
+    # Staging in rounds leaves more shared memory to the rings, which only wide tiles are short of.
+    rounds = (1,) if shape.columns <= 64 else (1, 2) if shape.decodes else (1, 2, 4)
+    stagings = sorted({ceil_div(shape.pieces, count) for count in rounds}) if stageable else [0]
     clusters = [(1, 1, staging) for staging in stagings]
     clusters += [(1, 2, staging) for staging in stagings if shape.tokens >= 128 and m > 128]
     clusters += [(split, 1, 0) for split in _SPLITS if tiles * split <= 2 * sms]

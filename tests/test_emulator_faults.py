@@ -42,7 +42,7 @@ FAULTS = [
     ("if (i == 0) store_box(p.map, 0, 0, s.a), commit_stores();", "exits while its store_box"),
     (LOAD, "exits while a copy or a peer"),
     ("if (i == 0) arrive_in(blockIdx.x ^ 1, s.empty);", "exits while a copy or a peer|has exited"),
-    ("if (i == 0) load_from(blockIdx.x ^ 1, s.a);", "has exited"),
+    ("if (blockIdx.x) return; cluster_arrive(), cluster_wait(); load_from(1, s.a);", "has exited"),
     ("arrive(*(Barrier*)s.b);", "not initialized"),
     ("if (lane) sync_warp(); else sync_block();", "other lanes of its warp wait"),
     ("if (lane) mma<i8>(d, a, 0, 0);", "needs all 32 lanes"),

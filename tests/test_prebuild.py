@@ -7,7 +7,6 @@ import shlex
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
 
 import pytest
 import torch
@@ -20,6 +19,7 @@ from kgen.layer import Layer
 from kgen.preparations import GatherSpec
 from kgen.render import render
 from kgen.runtime import nvrtc, probe, select, tables
+from kgen.spec import MmaSpec
 from tests.layers import assert_matches_reference, normal, random_weight
 from tests.mock_driver import mocked
 from tests.sandbox import ROOT, empty_cache, python, snapshot, tiny
@@ -149,7 +149,7 @@ def by_linear():
 
 def by_chosen_spec():
     layer = Layer(Format("w4a16"), 24, 256, "sm_90a")
-    spec = replace(select.menu(layer, True).choose(1, 132), warps_n=5, warps_k=2, row_tiles=1)
+    spec = MmaSpec(layer, tokens=1, row_tiles=1, warps_n=5, warps_k=2, depth=1)
     kgen.get_kernel("w4a16", 1, 24, 256, device="cpu", spec=spec)
 
 

@@ -40,20 +40,20 @@ PLANTS = {
     "dropped barrier": (MMA, r"ptx::sync_block\(\);", ";", RACE),
     "dropped named barrier": (SHARED, r"ptx::sync_threads\(.*?\);", ";", RACE),
     "dropped copy wait": (MMA, r"ptx::wait_for_copies<.*>\(\);", ";", "race: read"),
-    "dropped wait for a full stage": (REGISTERS, r"ptx::wait\(s\.weight_ring\.full.*?\);", ";", "race"),
+    "dropped wait for a full stage": (REGISTERS, r"ptx::wait\(s\.weight_ring\(\)\.full.*?\);", ";", "race"),
     "dropped wait for room": (SHARED, r"ptx::wait\(s\.\w+_ring\.empty.*?\);", ";", "race|arrivals"),
     "dropped store wait": (SHARED, r"ptx::wait_for_store_reads\(\);", ";", "race|store_box"),
     "dropped release": (SHARED, r"ptx::arrive\(empty\);", ";", "deadlock"),
     "lax wgmma wait": (REGISTERS, r"ptx::wgmma_wait<1>", "ptx::wgmma_wait<2>", "race"),
     "unsynchronized pair": (PAIRED, r"ptx::cluster_(arrive|wait)\(\);", ";", "exit|initialized"),
-    "unsynchronized split": (SPLIT, r"ptx::cluster_(arrive|wait)\(\);", ";", f"{RACE}|initialized"),
+    "unsynchronized split": (SPLIT, r"ptx::cluster_(arrive|wait)\(\);", ";", f"{RACE}|initialized|has exited"),
     "dropped wait for inputs": (MMA, r"ptx::wait_for_inputs\(\);", ";", "before wait_for_inputs"),
     "wrong swizzle": (REGISTERS, r"\(column \^ ", "(column | 0 * ", WRONG),
     "wrong swizzle in a descriptor": (SHARED, r"1ull << 62", "2ull << 62", f"{WRONG}|descriptor"),
     "missing token guard": (DIRECT, r"token < p\.m", "true", "outside its output|out-of-range"),
     "missing channel guard": (MMA, r"smaller\(channel, N - 1\)", "channel", "out-of-range global read"),
     "wrong nibble order": (MMA, r"look_up\(words\[0\], field\)", "look_up(words[0], 1 - field)", WRONG),
-    "wrong zero point": (DIRECT, r"return word & 0xFF;", "return word & 0xFE;", WRONG),
+    "wrong zero point": (DIRECT, r"prmt\(word, 0, 0x4040\)", "prmt(word, 0, 0x4044)", WRONG),
 }
 
 

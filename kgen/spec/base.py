@@ -29,9 +29,8 @@ class GemmSpec:
 
     @property
     def name(self) -> str:
-        tiling = (
-            "".join(word[0] for word in name.split("_")) + str(int(n)) for name, n in self.options.items()
-        )
+        initials = {name: "".join(word[0] for word in name.split("_")) for name in self.options}
+        tiling = (f"{initials[name]}{int(value)}" for name, value in self.options.items())
         return "_".join(["kgen", self.layer.label, self.mainloop, *tiling])
 
     @property

@@ -3,7 +3,8 @@ struct Codebook {
   Chunk table;
 
   // If ptxas saw that all lanes hold the same table, it would copy it from a uniform register for each prmt.
-  DEVICE explicit Codebook(const i8* entries) : table(reinterpret_cast<const Chunk*>(entries)[ptx::opaque_zero()]) {}
+  DEVICE explicit Codebook(const i8* entries)
+      : table(reinterpret_cast<const Chunk*>(entries)[ptx::opaque_zero()]) {}
 
   // The values of a word's four low (half 0) or four high (half 1) nibbles. prmt indexes eight
   // bytes, so both halves of the table are read, and each nibble's top bit then chooses.

@@ -23,6 +23,7 @@ constexpr bool TOKENS_GROUPED = {{ layer.tokens_grouped }};  // or by one for ea
 
 constexpr int TOKENS = {{ spec.tokens }};  // a block's tile
 constexpr int CHANNELS = {{ spec.channels }};
+constexpr int CLUSTER_CHANNELS = {{ spec.cluster_channels }};  // those of blocks that share their tokens
 
 using Operand = {{ layer.operand }};
 using Sum = {{ layer.sum }};
@@ -69,13 +70,17 @@ DEVICE u32 group_at(u32 block, u32 k) {
 {% include "decode/" ~ scheme.decoder ~ ".cuh" %}
 
 // Rows past the end repeat the last one. Their results are never stored.
-DEVICE int real_channel(int channel) { return N % {{ spec.cluster_channels }} == 0 ? channel : smaller(channel, N - 1); }
+DEVICE int real_channel(int channel) { return N % CLUSTER_CHANNELS == 0 ? channel : smaller(channel, N - 1); }
+
+DEVICE Strided::Pending fetch_channel_scale(const Params& p, int channel) {
+  return Finish::CHANNELS_SCALED ? p.w.scales.fetch(Finish::scale_index(channel)) : Strided::Pending{};
+}
 
 struct Tile { int token, channel; };
 
 // Tiles go down a band of tokens before they move across, so that one wave's operands fit in L2.
-template <int WIDTH> DEVICE Tile tile_at(u32 index, int m) {
-  constexpr u32 BAND = larger(2048 / TOKENS, 1), ACROSS = ceil_div(N, WIDTH);
+DEVICE Tile tile_at(u32 index, int m) {
+  constexpr u32 WIDTH = CLUSTER_CHANNELS, BAND = larger(2048 / TOKENS, 1), ACROSS = ceil_div(N, WIDTH);
   if (m <= TOKENS) return {0, int(index * WIDTH)};
   const u32 top = index / ACROSS / BAND * BAND, within = index - top * ACROSS;
   const u32 height = smaller(BAND, ceil_div(m, TOKENS) - top);

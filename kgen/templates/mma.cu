@@ -45,7 +45,8 @@ struct LaneRows {
 
   DEVICE LaneRows(const Params& p, int first_channel) : first_channel(first_channel) {
 #pragma unroll
-    for (int row = 0; row < 2 * ROW_TILES; ++row) starts[row] = RowWords::lane_start(p.w.codes, channel(row), threadIdx.x % 4);
+    for (int row = 0; row < 2 * ROW_TILES; ++row)
+      starts[row] = RowWords::lane_start(p.w.codes, channel(row), threadIdx.x % 4);
   }
   DEVICE int channel(int row) const { return real_channel(first_channel + 8 * row); }
 };
@@ -69,7 +70,8 @@ struct BlockWords {
 
 // Weights that may not be loaded before the wait can still be brought as far as L2.
 DEVICE void prefetch_weights(const Params& p, Tile tile, int warp) {
-  constexpr int BYTES = smaller(larger(DEPTH * WARPS_K * BLOCK_BYTES, 65536 / CHANNELS / 128 * 128), WEIGHT_ROW_BYTES);
+  constexpr int LAP_BYTES = DEPTH * WARPS_K * BLOCK_BYTES, SHARE = 65536 / CHANNELS / 128 * 128;
+  constexpr int BYTES = smaller(larger(LAP_BYTES, SHARE), WEIGHT_ROW_BYTES);
   if (!WEIGHTS_ALIGNED || !ptx::elect()) return;
 #pragma unroll 1
   for (int channel = tile.channel + warp; channel < smaller(tile.channel + CHANNELS, N); channel += THREADS / 32)
@@ -110,17 +112,31 @@ DEVICE void promote(const Params& p, const Shared& s, Sums& sums, const Sums& pa
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         float scale = group_scale(p, w.groups[tile][i / 2][run], group);
-        if (TOKENS_GROUPED) scale *= s.token_scales[smaller(8 * octet + threadIdx.x % 4 * 2 + i % 2, rows - 1)][group];
+        const int token = smaller(8 * octet + threadIdx.x % 4 * 2 + i % 2, rows - 1);
+        if (TOKENS_GROUPED) scale *= s.token_scales[token][group];
         sums[tile][octet][i] = fmaf(partial[tile][octet][i], scale, sums[tile][octet][i]);
       }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.resident }}) {{ spec.name }}(const __grid_constant__ Params p) {
+DEVICE void share_sums(Sum (&to)[TOKENS][CHANNELS + 4], const Sums& sums, int first_row) {
+#pragma unroll
+  for (int tile = 0; tile < ROW_TILES; ++tile)
+#pragma unroll
+    for (int octet = 0; octet < OCTETS; ++octet)
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int token = 8 * octet + threadIdx.x % 4 * 2 + i % 2;
+        if (token < TOKENS) to[token][first_row + 16 * tile + i / 2 * 8] = sums[tile][octet][i];
+      }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.resident }})
+{{ spec.name }}(const __grid_constant__ Params p) {
   Shared& s = shared<Shared>();
   const u32 warp = ptx::shuffle(threadIdx.x / 32, 0);  // tells the compiler that it is uniform
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   const int warp_k = ptx::shuffle(warp % WARPS_K, 0), first_row = warp / WARPS_K * 16 * ROW_TILES + g;
-  const Tile tile = tile_at<CHANNELS>(blockIdx.x, p.m);
+  const Tile tile = tile_at(blockIdx.x, p.m);
   const int rows = smaller(TOKENS, p.m - tile.token);
   const int own_row = threadIdx.x % CHANNELS, own_channel = real_channel(tile.channel + own_row);
 
@@ -142,13 +158,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.resident }}) {{ sp
   Tokens feed(p, s, tile.token, rows);
   ptx::wait_for_inputs();
 
-  const auto channel_scale = Finish::CHANNELS_SCALED ? p.w.scales.fetch(Finish::scale_index(own_channel)) : Strided::Pending{};
+  const auto channel_scale = fetch_channel_scale(p, own_channel);
   const auto bias = p.bias.fetch(own_channel, Strided::MINUS_ZERO);
   feed.start();
 
   const u8* tokens[OCTETS];
 #pragma unroll
-  for (int octet = 0; octet < OCTETS; ++octet) tokens[octet] = s.tokens[0][smaller(8 * octet + g, rows - 1)] + 16 * t;
+  for (int octet = 0; octet < OCTETS; ++octet)
+    tokens[octet] = s.tokens[0][smaller(8 * octet + g, rows - 1)] + 16 * t;
 
   Sums sums = {};
 #pragma unroll 1
@@ -158,7 +175,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.resident }}) {{ sp
     for (int d = 0; d < DEPTH; ++d) {
       const int block = (lap * DEPTH + d) * WARPS_K + warp_k;
       if (block >= BLOCKS) break;  // also keeps ptxas from starting several blocks at once, and spilling
-      const int offset = lap % STAGES * sizeof(s.tokens[0]) + (STAGES == 1 ? block : d * WARPS_K + warp_k) * FIELDS * 64;
+      const int within_stage = STAGES == 1 ? block : d * WARPS_K + warp_k;
+      const int offset = lap % STAGES * sizeof(s.tokens[0]) + within_stage * FIELDS * 64;
 #pragma unroll
       for (int run = 0; run < RUNS; ++run) {
         Sums partial = {};
@@ -171,15 +189,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.resident }}) {{ sp
     }
   }
 
-#pragma unroll
-  for (int row_tile = 0; row_tile < ROW_TILES; ++row_tile)
-#pragma unroll
-    for (int octet = 0; octet < OCTETS; ++octet)
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int token = 8 * octet + 2 * t + i % 2;
-        if (token < TOKENS) s.sums[warp_k][token][first_row + 16 * row_tile + i / 2 * 8] = sums[row_tile][octet][i];
-      }
+  share_sums(s.sums[warp_k], sums, first_row);
   feed.publish_scales();
   ptx::sync_block();
 

@@ -33,7 +33,9 @@ struct Shared {
 };
 
 // The index, within a span, of a thread's value i while it holds the four bits from LOW up.
-template <int LOW> DEVICE int position(int i) { return threadIdx.x / LOW * (16 * LOW) + i * LOW + threadIdx.x % LOW; }
+template <int LOW> DEVICE int position(int i) {
+  return threadIdx.x / LOW * (16 * LOW) + i * LOW + threadIdx.x % LOW;
+}
 
 // The butterflies whose strides are from LOW to below END.
 template <int LOW, int END> DEVICE void transform(float (&v)[16]) {
@@ -105,7 +107,8 @@ DEVICE u32 nearest_code(const Shared& s, float value) {
   return code;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.resident }}) {{ spec.name }}(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.resident }})
+{{ spec.name }}(const __grid_constant__ Params p) {
   constexpr int SPANS = ceil_div(K, SPAN), OUT_PITCH = ceil_div(K, 32) * 16;
   constexpr int JOINED = larger(HADAMARD / SPAN, 1);  // spans in one Hadamard block
   constexpr int MIDDLE = smaller(THREADS, 16);

@@ -51,8 +51,10 @@ DEVICE void consume(const Params& p, Shared& s, int warp) {
   if (STAGING && threadIdx.x % 128 == 0) ptx::wait_for_store_reads();
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.resident }}){% if spec.cluster > 1 %} __cluster_dims__(PAIR * SPLIT, 1, 1){% endif %}
-
+extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.resident }})
+{% if spec.cluster > 1 %}
+__cluster_dims__(PAIR * SPLIT, 1, 1)
+{% endif %}
 {{ spec.name }}(const __grid_constant__ Params p) {
   Shared& s = shared<Shared>();
   const int warp = ptx::shuffle(threadIdx.x / 32, 0);  // tells the compiler that it is uniform

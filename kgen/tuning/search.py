@@ -145,7 +145,6 @@ def tune(problems: Sequence[Problem], path: Path, seconds: float, jobs: int | No
             bar.set_postfix(kernels=run.measured, refresh=False)
             bar.update(round(min(seconds, time.monotonic() - start)) - bar.n)
         compilers.shutdown(cancel_futures=True)
-    print(
-        f"{run.measured} kernels measured, {run.wrong} wrong. To use the table: export KGEN_TABLES={path.resolve()}"
-    )
+    print(f"{run.measured} kernels measured, {run.wrong} wrong.")
+    print(f"To use the table: export KGEN_TABLES={path.resolve()}")
     return int(run.wrong > 0)

@@ -52,7 +52,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) {{ spec.name }}(const __gr
     for (int warp = 0; warp < WARPS; ++warp) largest[i] = ptx::max_or_nan(largest[i], by_warp[warp][i][across]);
     const Range range(largest[i]);
     multipliers[i] = range.multiplier;
-    if (BY_COLUMN && threadIdx.x < ACROSS && column + i < K) p.scales[i64(blockIdx.x) * K + column + i] = range.scale;
+    if (BY_COLUMN && threadIdx.x < ACROSS && column + i < K)
+      p.scales[i64(blockIdx.x) * K + column + i] = range.scale;
     if (!BY_COLUMN && threadIdx.x == 0) p.scales[i64(blockIdx.x) * ceil_div(K, TILE) + blockIdx.y] = range.scale;
   }
 
@@ -62,7 +63,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) {{ spec.name }}(const __gr
     u64 bytes = 0;
 #pragma unroll
     for (int i = 0; i < 8; i += 2)
-      bytes |= u64(ptx::pack<e4m3>(x[d][i] * multipliers[i % SCALES], x[d][i + 1] * multipliers[(i + 1) % SCALES])) << 8 * i;
+      bytes |= u64(ptx::pack<e4m3>(x[d][i] * multipliers[i % SCALES],
+                                   x[d][i + 1] * multipliers[(i + 1) % SCALES])) << 8 * i;
     u8* to = p.out + (top + d * DOWN) * K + column;
     if constexpr (K % 8 == 0) *reinterpret_cast<u64*>(to) = bytes;
     else

@@ -64,5 +64,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) {{ spec.name }}(const __gr
       }
     }
 #pragma unroll
-  for (int s = 0; s < SEGMENTS; ++s) p.packed[((i64(channel) * p.blocks + block) * SEGMENTS + s) * 4 + t] = segments[s];
+  for (int s = 0; s < SEGMENTS; ++s)
+    p.packed[((i64(channel) * p.blocks + block) * SEGMENTS + s) * 4 + t] = segments[s];
 }

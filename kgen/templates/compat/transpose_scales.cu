@@ -21,7 +21,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) {{ spec.name }}(const __gr
   const int top = (blockIdx.x - batch * p.row_tiles) * TILE_ROWS, left = blockIdx.y * TILE_COLUMNS;
   const u32* corner = p.scales + batch * p.batch_stride + top * p.row_stride + left * p.column_stride;
   const auto load = [&](int row, int column) {
-    return top + row < p.rows && left + column < p.columns ? corner[row * p.row_stride + column * p.column_stride] : 0;
+    const bool inside = top + row < p.rows && left + column < p.columns;
+    return inside ? corner[row * p.row_stride + column * p.column_stride] : 0;
   };
   ptx::launch_dependents();
   ptx::wait_for_inputs();

@@ -55,7 +55,8 @@ template <int LANES> DEVICE float largest_across(float largest) {
 template <int TEAM, int LENGTH>
 DEVICE void quantize_row(const u8* from, u8* to, float* scales, i64 scale_pitch, float* scratch,
                          float static_scale = 0.f) {
-  constexpr int STRIDE = 8 * TEAM, PASSES = ceil_div(LENGTH, STRIDE), IN_FLIGHT = smaller(PASSES, 8 / sizeof(Input));
+  constexpr int STRIDE = 8 * TEAM, PASSES = ceil_div(LENGTH, STRIDE);
+  constexpr int IN_FLIGHT = smaller(PASSES, 8 / sizeof(Input));
   const int member = threadIdx.x % TEAM;
   Octet<Input, K> x[IN_FLIGHT];
   const auto load = [&](int pass) {

@@ -24,7 +24,8 @@ DEVICE void wait_for_inputs() { asm volatile("griddepcontrol.wait;" ::: "memory"
 // True in one lane of a whole warp. Knowing that, ptxas issues a bulk copy without a loop over lanes.
 DEVICE bool elect() {
   u32 chosen;
-  asm volatile("{\n.reg .pred chosen;\nelect.sync _|chosen, 0xffffffff;\nselp.u32 %0, 1, 0, chosen;\n}" : "=r"(chosen));
+  asm volatile("{\n.reg .pred chosen;\nelect.sync _|chosen, 0xffffffff;\nselp.u32 %0, 1, 0, chosen;\n}"
+               : "=r"(chosen));
   return chosen;
 }
 // A hint, so it is safe before the wait. The address and the size are multiples of 16.

@@ -112,7 +112,8 @@ template <int PENDING> DEVICE void wgmma_wait() {
 // Starts d = a * b + (accumulate ? d : 0), for 64 rows of a and 32 bytes of K.
 // A u64 operand is a descriptor of a tile in shared memory.
 template <class T, class Sum>
-DEVICE void wgmma(Sum (&d)[{{ count }}], {{ "const u32 (&a)[4]" if spec.decodes else "u64 a" }}, u64 b, bool accumulate) {
+DEVICE void wgmma(Sum (&d)[{{ count }}], {{ "const u32 (&a)[4]" if spec.decodes else "u64 a" }}, u64 b,
+                  bool accumulate) {
   static_assert(SAME<T, {{ layer.operand }}>);
   asm volatile(
       "{\n.reg .pred accumulate;\nsetp.ne.b32 accumulate, %{{ first + 1 }}, 0;\n"

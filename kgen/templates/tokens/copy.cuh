@@ -15,7 +15,8 @@ struct Tokens : GivenTokens {
 #pragma unroll 1
       for (u32 i = threadIdx.x; i < rows * GROUPS; i += THREADS) {
         const int token = i / GROUPS, group = i % GROUPS;
-        s.token_scales[token][group] = p.token_scales.group_value(*p.token_scales.group_word(first + token, group), group);
+        const u32 word = *p.token_scales.group_word(first + token, group);
+        s.token_scales[token][group] = p.token_scales.group_value(word, group);
       }
   }
 
@@ -29,8 +30,9 @@ struct Tokens : GivenTokens {
       const u32 i = pass * THREADS + thread;
       const int token = i / ROW_CHUNKS, within = FROM + i % ROW_CHUNKS * 16, offset = lap * STAGE_BYTES + within;
       const int bytes = TOKEN_ROW_BYTES % STAGE_BYTES == 0 ? 16 : larger(smaller(TOKEN_ROW_BYTES - offset, 16), 0);
+      const u8* from = x + token * p.x_pitch + (bytes ? offset : 0);
       if (token < rows && lap * STAGE_BLOCKS < BLOCKS)
-        ptx::copy_async(&s.tokens[lap % STAGES][token][within], x + token * p.x_pitch + (bytes ? offset : 0), bytes);
+        ptx::copy_async(&s.tokens[lap % STAGES][token][within], from, bytes);
     }
     ptx::commit_copies();
   }

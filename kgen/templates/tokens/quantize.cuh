@@ -8,7 +8,9 @@ struct Tokens {
   DEVICE Tokens(const Params& p, Shared& s, int first, int rows)
       : s(s), token(threadIdx.x / TEAM), x(p.x + (first + smaller(token, rows - 1)) * p.x_pitch) {}
 
-  DEVICE void start() { quantize_row<TEAM, STAGE_BYTES>(x, s.tokens[0][token], s.token_scales[token], 1, s.scratch); }
+  DEVICE void start() {
+    quantize_row<TEAM, STAGE_BYTES>(x, s.tokens[0][token], s.token_scales[token], 1, s.scratch);
+  }
   DEVICE void await(int lap) const {
     if (lap == 0) ptx::sync_block();
   }

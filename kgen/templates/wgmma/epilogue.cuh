@@ -8,7 +8,8 @@ struct Epilogue {
   const int warp;
   int lane = threadIdx.x % 32;
 
-  DEVICE Epilogue(const Params& p, Shared& s, const Finish& finish, int warp) : p(p), s(s), finish(finish), warp(warp) {
+  DEVICE Epilogue(const Params& p, Shared& s, const Finish& finish, int warp)
+      : p(p), s(s), finish(finish), warp(warp) {
     ptx::pin(lane);  // or every address would be worked out before the mainloop, and spill
   }
 
@@ -18,7 +19,9 @@ struct Epilogue {
     const int column = quad % TILE_QUADS * 8 + (lane & 3) * 2 + i % 2;
     return ROWS_ARE_CHANNELS ? Tile{column, row} : Tile{row, column};
   }
-  static DEVICE Sum sum_at(const Sums& sums, int quad, int i) { return sums[quad / TILE_QUADS][quad % TILE_QUADS * 4 + i]; }
+  static DEVICE Sum sum_at(const Sums& sums, int quad, int i) {
+    return sums[quad / TILE_QUADS][quad % TILE_QUADS * 4 + i];
+  }
 
   DEVICE float value(Sum sum, Tile at) const {
     const ChannelFactors channel = s.channel_factors[at.channel];

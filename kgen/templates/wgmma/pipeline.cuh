@@ -116,7 +116,7 @@ struct Walk {
   // A split cluster sums in the rings' memory, so it takes one tile only.
   DEVICE void next() { index = SPLIT > 1 ? count : index + gridDim.x / PAIR; }
   DEVICE Tile tile() const {
-    const Tile first = tile_at<PAIR * CHANNELS>(index, m);
+    const Tile first = tile_at(index, m);
     return {first.token, first.channel + int(blockIdx.x % PAIR) * CHANNELS};
   }
 };
@@ -152,9 +152,9 @@ DEVICE void feed_tokens(const Params& p, Shared& s) {
   ptx::wait_for_inputs();
   Cursor<TOKEN_STAGES> at;
   for (Walk walk(p); walk.more(); walk.next()) {
-    const int token = walk.tile().token + first_row;
+    const int token = walk.tile().token + first_row, end_slab = walk.end_step * STEP_SLABS;
 #pragma unroll 1
-    for (int slab = walk.first_step * STEP_SLABS; slab < walk.end_step * STEP_SLABS; slab += STAGE_SLABS, at.advance()) {
+    for (int slab = walk.first_step * STEP_SLABS; slab < end_slab; slab += STAGE_SLABS, at.advance()) {
       Barrier& full = s.token_ring.full[at.stage];
       ptx::wait(s.token_ring.empty[at.stage], at.phase ^ 1);
       ptx::arrive_expecting(full, sizeof(s.tokens[0]));
@@ -178,12 +178,12 @@ DEVICE void feed_factors(const Params& p, Shared& s) {
     ptx::wait(s.factor_ring.empty[0], at.phase ^ 1);
 #pragma unroll 1
     for (int i = lane; i < larger(TOKENS, CHANNELS); i += 32) {
-      const int channel = smaller(tile.channel + i, N - 1);
-      const auto scale = Finish::CHANNELS_SCALED ? p.w.scales.fetch(Finish::scale_index(channel)) : Strided::Pending{};
+      const int channel = smaller(tile.channel + i, N - 1), token = smaller(tile.token + i, p.m - 1);
+      const auto scale = fetch_channel_scale(p, channel);
       const auto bias = p.bias.fetch(channel, Strided::MINUS_ZERO);
-      const auto token = TOKENS_SCALED ? p.token_scales.fetch(smaller(tile.token + i, p.m - 1)) : Strided::Pending{};
+      const auto token_scale = TOKENS_SCALED ? p.token_scales.fetch(token) : Strided::Pending{};
       if (i < CHANNELS) s.channel_factors[i] = {scale.value(), bias.value()};
-      if (i < TOKENS) s.token_factors[i] = token.value();
+      if (i < TOKENS) s.token_factors[i] = token_scale.value();
     }
     ptx::arrive(s.factor_ring.full[0]);
   }

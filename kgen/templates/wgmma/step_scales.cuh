@@ -14,7 +14,8 @@ template <int RUNS, int RUN_COLUMNS, bool UNPACK> DEVICE void feed_step_scales(c
     for (int group = walk.first_step; group < walk.end_step; ++group, at.advance()) {
       const auto send = [&](int slot, const Strided& scales, u32 offset) {
         float* to = s.step_scales[at.stage] + lane + slot;
-        const u32* word = reinterpret_cast<const u32*>(reinterpret_cast<const u8*>(scales.group_word(0, group)) + offset);
+        const u8* first = reinterpret_cast<const u8*>(scales.group_word(0, group));
+        const u32* word = reinterpret_cast<const u32*>(first + offset);
         if (UNPACK) *to = scales.group_value(*word, group);
         else ptx::copy_word_async(to, word);
       };

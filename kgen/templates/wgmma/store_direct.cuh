@@ -6,6 +6,7 @@
       for (int i = 0; i < 4; ++i) {
         const Tile at = place(quad, i);
         const int token = corner.token + at.token, channel = corner.channel + at.channel;
-        if (token < p.m && real_channel(channel) == channel) store_output(p, token, channel, value(sum_at(sums, quad, i), at));
+        if (token < p.m && real_channel(channel) == channel)
+          store_output(p, token, channel, value(sum_at(sums, quad, i), at));
       }
   }

@@ -13,7 +13,8 @@
       }
       const int row = warp % 4 * 16 + (lane & 8), across = column + (lane >> 4) * 8;
       const Tile at = ROWS_ARE_CHANNELS ? Tile{across, row} : Tile{row, across};
-      ptx::store_matrices<ROWS_ARE_CHANNELS>(buffer + swizzled<ROW_BYTES>(at.token + (lane & 7), 2 * at.channel), pairs);
+      u8* line = buffer + swizzled<ROW_BYTES>(at.token + (lane & 7), 2 * at.channel);
+      ptx::store_matrices<ROWS_ARE_CHANNELS>(line, pairs);
     }
   }
 
@@ -34,7 +35,8 @@
       if (!leader) continue;
 #pragma unroll
       for (int piece = first; piece < smaller(first + STAGING, PIECES); ++piece) {
-        const int row = (warpgroup * ROW_TILES + piece / TILE_PIECES) * 64, column = piece % TILE_PIECES * PIECE_COLUMNS;
+        const int row = (warpgroup * ROW_TILES + piece / TILE_PIECES) * 64;
+        const int column = piece % TILE_PIECES * PIECE_COLUMNS;
         const Tile at = ROWS_ARE_CHANNELS ? Tile{column, row} : Tile{row, column};
         ptx::store_box(p.out_map, 2 * (corner.channel + at.channel), corner.token + at.token,
                        buffers + (piece - first) * PIECE_BYTES);

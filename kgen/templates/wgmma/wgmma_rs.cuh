@@ -35,7 +35,8 @@ struct Mainloop {
   }
 
   DEVICE void load_groups(Group (&groups)[ROW_TILES][2], int group) const {
-    const Group* row = &s.groups[(weights.stage * STAGE_GROUPS + group) * CHANNELS + first_row + threadIdx.x % 32 / 4];
+    const int g = threadIdx.x % 32 / 4;
+    const Group* row = &s.groups[(weights.stage * STAGE_GROUPS + group) * CHANNELS + first_row + g];
 #pragma unroll
     for (int i = 0; i < 2 * ROW_TILES; ++i) groups[i / 2][i % 2] = row[i / 2 * 64 + i % 2 * 8];
   }
@@ -52,19 +53,22 @@ struct Mainloop {
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
           const Group group = groups[tile][i % 2];
-          a[tile][2 * f + i / 4][i % 4] = scale_operand(decode(words[tile][i / 4][i % 4], (field + f) % FIELDS, group), group);
+          const u32 operand = decode(words[tile][i / 4][i % 4], (field + f) % FIELDS, group);
+          a[tile][2 * f + i / 4][i % 4] = scale_operand(operand, group);
         }
     }
   }
 
   DEVICE void multiply_batch(Sums& sums, Operands& a, int field) const {
-    const u64 b = descriptor(s.tokens) + u32(tokens.stage * sizeof(s.tokens[0]) / 16) + (field / 2 % STAGE_SLABS * TOKENS * 128 + field % 2 * 64) / 16;
+    const u64 stage = descriptor(s.tokens) + u32(tokens.stage * sizeof(s.tokens[0]) / 16);
+    const u64 b = stage + (field / 2 % STAGE_SLABS * TOKENS * 128 + field % 2 * 64) / 16;
     pin_all(a);
     ptx::wgmma_fence();
 #pragma unroll
     for (int half = 0; half < 2 * BATCH_FIELDS; ++half)
 #pragma unroll
-      for (int tile = 0; tile < ROW_TILES; ++tile) ptx::wgmma<Operand>(sums[tile], a[tile][half], b + 2 * half, true);
+      for (int tile = 0; tile < ROW_TILES; ++tile)
+        ptx::wgmma<Operand>(sums[tile], a[tile][half], b + 2 * half, true);
     ptx::wgmma_commit();
   }
 

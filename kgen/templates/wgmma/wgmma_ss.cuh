@@ -17,7 +17,8 @@ struct Mainloop {
     const u64 a = descriptor(s.tokens[0][0] + first_row * 128) + u32(ring.stage * sizeof(s.tokens[0]) / 16);
     const u64 b = descriptor(s.weights) + u32(ring.stage * sizeof(s.weights[0]) / 16);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) ptx::wgmma<Operand>(sums, a + tile * 64 * 128 / 16 + 2 * i, b + 2 * i, accumulate || i > 0);
+    for (int i = 0; i < 4; ++i)
+      ptx::wgmma<Operand>(sums, a + tile * 64 * 128 / 16 + 2 * i, b + 2 * i, accumulate || i > 0);
   }
 
 {% if not layer.group_k %}
@@ -57,7 +58,8 @@ struct Mainloop {
     for (int i = 0; i < 2; ++i)
 #pragma unroll
       for (int run = 0; run < RUNS; ++run)
-        factors[i][run] = (TOKENS_GROUPED ? scales[row + 8 * i] : 1.f) * (WEIGHTS_GROUPED ? scales[TOKENS + run] : 1.f);
+        factors[i][run] = (TOKENS_GROUPED ? scales[row + 8 * i] : 1.f) *
+                          (WEIGHTS_GROUPED ? scales[TOKENS + run] : 1.f);
   }
 
   // A step is one group. While this warpgroup promotes a partial sum, another has the tensor cores.
