@@ -194,3 +194,10 @@ def test_bad_arguments_and_folders_are_named(gptq):
     refused("whole safetensors file")
     (gptq / "config.json").unlink()
     refused("config.json")
+
+
+def test_a_mixture_of_experts_is_refused(tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 96}
+    transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes)).save_pretrained(tmp_path)
+    with pytest.raises(kgen.KgenError, match="no place .*experts"):
+        load(tmp_path, format="w4a16")
