@@ -82,9 +82,8 @@ class MmaSpec(GemmSpec):
         row_words = layer.scheme.block_bytes // 16 + runs * layer.group_bytes // 4
         # ptxas starts to decode a whole block at once, so that it can reload its registers sooner.
         started = 2.5 if layer.scheme.decoder == "codebook" else 0.75 if layer.group_k else 0
-        ring = int(
-            (self.depth * (1 if layer.weights_aligned else 2) + started) * 2 * self.row_tiles * row_words
-        )
+        gathering = {"bytes": self.depth + 3, "bitnet": 2}.get(layer.storage, 0)  # narrow loads' addresses
+        ring = int((self.depth + started + gathering) * 2 * self.row_tiles * row_words)
         sums = 4 * self.row_tiles * octets * (2 if layer.group_k else 1)
         working = (12 if layer.group_k else 7) * (octets + self.row_tiles)
         return 24 + ring + max(sums + working, 26 * self.fused)

@@ -68,13 +68,14 @@ def proposals(problem: Problem, tried: set[str], best: str | None, count: int) -
     return list(chosen.values())
 
 
-def _batches(problems: Sequence[Problem], journal: Journal) -> Iterator[Batch]:
+def _batches(problems: Sequence[Problem], journal: Journal, table: tables.Table) -> Iterator[Batch]:
     """Whichever problems have had the fewest tries go first, so a resumed run stays fair."""
     tried = {problem: set(journal.times[problem.key]) for problem in problems}
     while tried:
         batch: Batch = []
         for problem in sorted(tried, key=lambda problem: len(tried[problem]) // _TURN)[: _BATCH // _TURN]:
-            if specs := proposals(problem, tried[problem], journal.best(problem.key), _TURN):
+            best = table.get(problem.key[0], {}).get(problem.m)
+            if specs := proposals(problem, tried[problem], best, _TURN):
                 tried[problem].update(spec.tiling for spec in specs)
                 batch.append((problem, specs))
             else:
@@ -128,7 +129,7 @@ def tune(problems: Sequence[Problem], path: Path, seconds: float, jobs: int | No
     start, card = time.monotonic(), torch.cuda.get_device_name()
     table = tables.read(path) if path.exists() else {}
     journal = Journal(path.with_name(path.name + ".journal"), card)
-    run, batches = _Run(journal, start + seconds), _batches(problems, journal)
+    run, batches = _Run(journal, start + seconds), _batches(problems, journal, table)
     driver_version = required_gpu("cuda").driver_version
     ahead: deque[Future[Batch]] = deque()
     with ThreadPoolExecutor(2) as compilers, tqdm(total=round(seconds), unit="s", desc="tuning") as bar:
