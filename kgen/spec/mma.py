@@ -85,8 +85,8 @@ class MmaSpec(GemmSpec):
         gathering = {"bytes": self.depth + 3, "bitnet": 2}.get(layer.storage, 0)  # narrow loads' addresses
         ring = int((self.depth + started + gathering) * 2 * self.row_tiles * row_words)
         sums = 4 * self.row_tiles * octets * (2 if layer.group_k else 1)
-        working = (12 if layer.group_k else 7) * (octets + self.row_tiles)
-        return 24 + ring + max(sums + working, 26 * self.fused)
+        working = (12 if layer.group_k else 7) * (octets + self.row_tiles) + 12 * (octets > 1)
+        return (24 if layer.scheme.bits >= 4 else 34) + ring + max(sums + working, 26 * self.fused)
 
     @property
     def resident(self) -> int:

@@ -24,7 +24,7 @@ struct Tokens : GivenTokens {
   template <int FROM, int END> DEVICE void copy(int lap) const {
     constexpr u32 ROW_CHUNKS = (END - FROM) / 16;
     u32 thread = threadIdx.x;
-    if (STAGES > 1) ptx::pin(thread);  // or every copy's addresses would be held in registers
+    if (STAGES > 1 || FROM > 0) ptx::pin(thread);  // or every copy's addresses would be held in registers
 #pragma unroll 8
     for (u32 pass = 0; pass < ceil_div(TOKENS * ROW_CHUNKS, THREADS); ++pass) {
       const u32 i = pass * THREADS + thread;
