@@ -146,11 +146,15 @@ def hadamard_size(format: Format, k: int) -> int:
 
 
 def checked_size(name: str, value: Any, least: int, most: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    try:
+        size = operator.index(value)
+    except TypeError:
+        size = None
+    if size is None or isinstance(value, bool):
         raise ArgumentTypeError(f"{name} must be an integer; got {value!r}")
-    if not least <= operator.index(value) <= most:
+    if not least <= size <= most:
         raise ArgumentError(f"{name} must be from {least} to {most}; got {value}")
-    return operator.index(value)
+    return size
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -10,7 +10,7 @@ from torch.compiler import is_compiling
 
 from kgen import tracing
 from kgen.activation import Activation
-from kgen.checks import checked_tensor
+from kgen.checks import checked_float_type, checked_tensor
 from kgen.errors import ArgumentError, ArgumentTypeError
 from kgen.layer import Layer
 from kgen.runtime import gemm
@@ -31,13 +31,15 @@ def linear(
 
     On a GPU a kernel runs, or the error says why none can. On the CPU the PyTorch reference runs.
     """
-    if is_compiling() or (torch.is_grad_enabled() and (_wants_gradient(x) or _wants_gradient(bias))):
+    if out_dtype is not None:
+        checked_float_type("out_dtype", out_dtype)
+    if is_compiling() or (torch.is_grad_enabled() and _wants_gradient(x, bias)):
         return tracing.linear(x, w, bias, out, out_dtype)  # the dispatcher would double a plain call's cost
     return bound(w).linear(x, w, bias, out, out_dtype)
 
 
-def _wants_gradient(value: object) -> bool:
-    return getattr(value, "requires_grad", False)
+def _wants_gradient(x: object, bias: object) -> bool:
+    return getattr(x, "requires_grad", False) or getattr(bias, "requires_grad", False)
 
 
 def quantize_activation(x: torch.Tensor, w: Weight) -> Activation:
@@ -55,25 +57,37 @@ class PinnedCall:
         self._dtype, self._out_dtype = gemm.TORCH_TYPES[layer.dtype], gemm.TORCH_TYPES[layer.out_dtype]
         self._gemm = cache(lambda gpu, floats: gemm.loaded(gpu, choose(floats)))
 
-    def __call__(
+    def run(
         self, x: torch.Tensor | Activation, w: Weight, bias: torch.Tensor | None, out: torch.Tensor | None
     ) -> torch.Tensor:
-        binding = bound(w)
-        if binding.checked_for is not self._layer:
-            self._check_weight(w, binding)
         if not isinstance(x, Activation):
             if getattr(x, "dtype", None) is not self._dtype:
                 checked_tensor("x", x, [self._dtype])
         elif x._dtype is not self._dtype:
             raise ArgumentTypeError(f"x must come from {self._dtype}; got an Activation of {x._dtype}")
-        return binding.linear(x, w, bias, out, self._out_dtype, self._gemm)
+        if is_compiling():
+            self._check_weight(w)
+            return tracing.linear(x, w, bias, out, self._out_dtype)
+        binding = bound(w)
+        if binding.checked_for is not self._layer:
+            self._check_weight(w)
+            self._check_binding(w, binding)
+        y = binding.linear(x, w, bias, out, self._out_dtype, self._gemm)
+        if torch.is_grad_enabled() and _wants_gradient(x, bias):
+            y = tracing.NoGradient.apply(y, x, bias)  # the operator would choose its own kernel
+        return y
 
-    def _check_weight(self, w: Weight, binding: Binding) -> None:
+    def _check_weight(self, w: Weight) -> None:
         layer = self._layer
+        if not isinstance(w, Weight):
+            raise ArgumentTypeError(f"w must be a kgen.Weight; got {type(w).__name__}")
         if w.format != layer.format:
             raise ArgumentError(f"w must have this kernel's format, {layer.format}; got {w.format}")
         if tuple(w.shape) != (layer.n, layer.k):
             raise ArgumentError(f"w must have shape [{layer.n}, {layer.k}]; got {list(w.shape)}")
+
+    def _check_binding(self, w: Weight, binding: Binding) -> None:
+        layer = self._layer
         if binding.gemm_k != layer.k:
             raise ArgumentError(
                 f"w's uneven groups are padded to K = {binding.gemm_k}, which is not this kernel's: "

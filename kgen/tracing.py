@@ -14,7 +14,7 @@ from kgen.activation import VALUE_TYPES, Activation
 from kgen.checks import FLOATS, checked_float_type, checked_tensor, refuse_capture
 from kgen.errors import ArgumentError, ArgumentTypeError, GradientError
 from kgen.formats import FP8_BLOCK, ceil_div, scheme_of
-from kgen.runtime.binding import bound
+from kgen.runtime.binding import bound, check_rotation
 from kgen.weight import Weight
 
 Tensor = torch.Tensor
@@ -34,8 +34,7 @@ def linear(
     """Checks only what the operator could not be called with. It checks the rest when it runs."""
     weight = _operands_of(w)
     if isinstance(x, Activation):
-        if x._input_key is not None and x._input_key != w._input_key:
-            raise ArgumentError("x must be quantized as w takes it; got an Activation for another weight")
+        check_rotation(x, w)
         values, scales, dtype = x._values, x._scales, x._dtype
     else:
         values, scales, dtype = checked_tensor("x", x, FLOATS), None, x.dtype
@@ -110,6 +109,19 @@ def _refuse_gradient(gradient: Tensor) -> Tensor:
         "kgen's layers are for inference and have no gradient: run the model under torch.no_grad() or "
         "torch.inference_mode(), or detach the layer's output"
     )
+
+
+class NoGradient(torch.autograd.Function):
+    """Makes a result that was computed outside autograd refuse a gradient, as the operator's does."""
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, *inputs: object) -> Tensor:
+        ctx.mark_dirty(y)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
+        return _refuse_gradient(gradients[0])
 
 
 def _note_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -10,9 +10,9 @@ import torch
 
 from kgen import reference
 from kgen.activation import Activation
-from kgen.checks import FLOATS, checked_float_type, checked_tensor
+from kgen.checks import FLOATS, checked_tensor
 from kgen.errors import ArgumentError, ArgumentTypeError
-from kgen.formats import MAX_M, Format, scheme_of
+from kgen.formats import MAX_M, Format, hadamard_size, scheme_of
 from kgen.layer import Layer, float_name
 from kgen.preparations import GatherSpec, QuantizeSpec, RotateSpec
 from kgen.runtime import arguments, gemm, prepare
@@ -74,12 +74,11 @@ class Binding:
         pinned: Callable[[Gpu, bool], gemm.Gemm] | None = None,
     ) -> torch.Tensor:
         """Runs whichever GEMM suits x, or the one that `pinned` gives for x's kind."""
-        scales = None
         if isinstance(x, Activation):
             self._check_activation(x, w)
-            values, scales, dtype = x._values, x._scales, x._dtype
+            values, scales, dtype, width = x._values, x._scales, x._dtype, self._packed_k
         else:
-            values, dtype = self._checked_floats(x), x.dtype
+            values, scales, dtype, width = self._checked_floats(x), None, x.dtype, self._k
         if bias is not None:
             checked_tensor("bias", bias, FLOATS, (self._n,), self._device)
         if out is not None:
@@ -88,11 +87,11 @@ class Binding:
         elif out_dtype is None:
             out_dtype = dtype
         if self.gpu is None:
-            y = reference.linear(x, w._plain(), bias, checked_float_type("out_dtype", out_dtype))
+            y = reference.linear(x, w._plain(), bias, out_dtype)
             return y if out is None else out.copy_(y)
 
         plan = self._plans.get((dtype, out_dtype)) or self._plan(self.gpu, dtype, out_dtype)
-        m = values.numel() // values.shape[-1]
+        m = values.numel() // width
         if m == 0:
             return plan.empty(values, out)
         floats = scales is None and self._gemm_may_quantize
@@ -113,7 +112,7 @@ class Binding:
         return Activation._made(values, scales, self._format, dtype, w._input_key)
 
     def _plan(self, gpu: Gpu, dtype: torch.dtype, out_dtype: torch.dtype) -> gemm.Plan:
-        names = float_name("x", dtype), float_name("out_dtype", checked_float_type("out_dtype", out_dtype))
+        names = float_name("x", dtype), float_name("out_dtype", out_dtype)
         layer = Layer(self._format, self._n, self.gemm_k, gpu.arch, *names)
         return self._plans.setdefault((dtype, out_dtype), gemm.plan(gpu, layer))
 
@@ -141,8 +140,8 @@ class Binding:
 
     def _checked_floats(self, x: object) -> torch.Tensor:
         values = checked_tensor("x", x, self._dtypes, device=self._device)
-        if values.dim() == 0 or values.shape[-1] != self._k:
-            raise ArgumentError(f"x must have shape [..., {self._k}]; got {list(values.shape)}")
+        if not (shape := values.shape) or shape[-1] != self._k:
+            raise ArgumentError(f"x must have shape [..., {self._k}]; got {list(shape)}")
         if values.numel() > MAX_M * self._k:
             raise ArgumentError(f"x must have at most {MAX_M} tokens; got {values.numel() // self._k}")
         return values
@@ -153,12 +152,24 @@ class Binding:
             raise ArgumentError(f"x must be on {self._device}, with w; got {values.device}")
         if x._input_key is not None and x._input_key == w._input_key:
             return
-        if _activation_kind(x._format) != _activation_kind(self._format):
+        foreign = x._format != self._format
+        if foreign and _activation_kind(x._format) != _activation_kind(self._format):
             raise ArgumentError(f"x must be quantized for {self._format}; got an Activation for {x._format}")
         if values.shape[-1] != self._packed_k:
             raise ArgumentError(f"x.values must have shape [..., {self._packed_k}]; got {list(values.shape)}")
-        if x._input_key is not None and self._format.scheme == "w4a4":
+        if foreign or x._input_key is not None:
+            check_rotation(x, w)
+
+
+def check_rotation(x: Activation, w: Weight) -> None:
+    """In w4a4, codes of the right type and shape mean nothing under another rotation or codebook."""
+    if not x._format.scheme == w._format.scheme == "w4a4":
+        return
+    if x._input_key is not None:
+        if x._input_key != w._input_key:
             raise ArgumentError("x must be quantized with w's rotation and codebook; got another weight's")
+    elif (size := x._format.block_size) and size != (expected := hadamard_size(w._format, w._k)):
+        raise ArgumentError(f"x must be rotated in blocks of {expected}, as w is; got block_size={size}")
 
 
 def _activation_kind(format: Format) -> tuple[object, ...]:
@@ -171,3 +182,5 @@ def _check_out(
     checked = checked_tensor("out", out, dtypes, (*x.shape[:-1], n), x.device)
     if not checked.is_contiguous() and torch._debug_has_internal_overlap(checked) == 1:
         raise ArgumentError(f"out must not repeat its elements; got strides {list(checked.stride())}")
+    if checked.requires_grad and torch.is_grad_enabled():
+        raise ArgumentError("out must not require grad, since autograd would not see it change")

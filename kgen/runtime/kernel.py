@@ -27,21 +27,38 @@ if TYPE_CHECKING:
 class Kernel:
     """A compiled layer, tuned for one M and right for every M. `kgen.get_kernel` makes one.
 
-    `spec`, `source` and `cubin` describe the GEMM that runs when x is a float tensor.
+    `spec`, `source` and `cubin` describe the GEMM that runs when x is a float tensor. Under
+    torch.compile a call becomes `kgen.linear`'s operator, which chooses the GEMM by M.
     """
 
-    def __init__(self, layer: Layer, m: int, gpu: Gpu | None, spec: Spec | None) -> None:
+    _layer: Layer
+    _m: int
+    _gpu: Gpu | None
+    _menus: dict[bool, select.Menu]
+    _override: Spec | None
+    _spec: Spec
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise ArgumentTypeError("make a Kernel with kgen.get_kernel")
+
+    @classmethod
+    def _built(cls, layer: Layer, m: int, gpu: Gpu | None, spec: Spec | None) -> Kernel:
+        self = object.__new__(cls)
         self._layer, self._m, self._gpu, self._override = layer, m, gpu, spec
+        self._menus = {floats: select.menu(layer, floats) for floats in (False, True)}
         self._spec = self._choose(floats=True)
         with needed(spec or layer):
             for kernel in select.kernels_for(self._spec, floats=True):
                 (gpu.load if gpu else cache.cubin)(render(kernel))
+        if gpu:
+            _ = self._call  # made now, because torch.compile cannot trace its making
+        return self
 
     def _choose(self, floats: bool) -> Spec:
         if self._override:
             return self._override if floats else select.for_quantized_input(self._override)
         sms = self._gpu.sm_count if self._gpu else TYPICAL_SMS[self._layer.arch]
-        return select.menu(self._layer, floats).choose(self._m, sms)
+        return self._menus[floats].choose(self._m, sms)
 
     @property
     def spec(self) -> Spec:
@@ -58,9 +75,12 @@ class Kernel:
     def __repr__(self) -> str:
         return f"Kernel({self._spec.name}, {self._layer.arch})"
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Kernel:
+        return self  # it never changes, and its card cannot be copied
+
     @cached_property
     def _call(self) -> Any:
-        return import_module("kgen.ops").PinnedCall(self._layer, self._choose)
+        return import_module("kgen.ops").PinnedCall(self._layer, self._choose).run
 
     def __call__(
         self,
@@ -74,7 +94,7 @@ class Kernel:
         return y
 
 
-_memoized = lru_cache(maxsize=4096)(Kernel)
+_memoized = lru_cache(maxsize=4096)(Kernel._built)
 
 
 def get_kernel(

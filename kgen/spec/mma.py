@@ -93,8 +93,6 @@ class MmaSpec(GemmSpec):
         """The blocks that fit on an SM. The next kernel's can start early only if two do."""
         # Each quarter of an SM holds whole warps, whose registers come in eights.
         warps = 4 * (SM_REGISTERS // 4 // (32 * round_up(self.registers, 8)))
-        # Each quarter of an SM holds whole warps, whose registers come in eights.
-        warps = 4 * (SM_REGISTERS // 4 // (32 * round_up(self.registers, 8)))
         memory = SHARED_BYTES[self.arch] + RESERVED_SHARED_BYTES
         by_memory = memory // (self.shared_bytes + RESERVED_SHARED_BYTES)
         return min(min(warps, 48) // (self.threads // 32), by_memory, 8)
@@ -106,6 +104,8 @@ class MmaSpec(GemmSpec):
             return "its sizes must be positive"
         if self.threads % self.channels or not self.tokens <= self.threads <= 1024:
             return "its threads must be a multiple of its channels, at least its tokens and at most 1024"
+        if self.fused not in (False, True):
+            return "it is either fused or not"
         if self.fused and layer.preparation is None:
             return f"{layer.format.scheme} has no preparation to fuse"
         if self.fused and layer.preparation == "quantize" and self.threads // 32 % self.tokens:
