@@ -5,7 +5,6 @@ from __future__ import annotations
 from bisect import bisect_left
 from dataclasses import replace
 from functools import lru_cache
-from math import log
 
 from kgen import space
 from kgen.formats import MAX_M
@@ -15,6 +14,8 @@ from kgen.render import Renderable
 from kgen.runtime import tables
 from kgen.runtime.cost import estimate
 from kgen.spec import MmaSpec, Spec, parse_tiling
+
+_WIDEST_GAP = 8  # the ratio between neighbouring anchors, as between the first two of space.ANCHORS
 
 
 def takes_floats(spec: Spec) -> bool:
@@ -41,7 +42,9 @@ class Menu:
         self._specs = {m: spec for m, spec in tuned.items() if spec and (floats or not takes_floats(spec))}
         anchors = sorted({*self._specs, *space.ANCHORS})
         while len(anchors) > len(space.ANCHORS):
-            anchors.remove(min(anchors[1:-1], key=lambda m: (m in self._specs, _isolation(m, anchors))))
+            gaps = {m: above / below for below, m, above in zip(anchors, anchors[1:], anchors[2:])}
+            # Measured anchors are the last to go, unless that leaves a long run of M with no kernel near it.
+            anchors.remove(min(gaps, key=lambda m: (gaps[m] > _WIDEST_GAP, m in self._specs, gaps[m])))
         self._anchors = anchors
 
     def _at(self, anchor: int) -> Spec:
@@ -59,10 +62,6 @@ class Menu:
     def up_to(self, max_m: int) -> list[Spec]:
         """Everything that `choose` can return for M up to `max_m`, on any card."""
         return [self._at(anchor) for anchor in self._anchors[: bisect_left(self._anchors, max_m) + 1]]
-
-
-def _isolation(m: int, anchors: list[int]) -> float:
-    return min(abs(log(other / m)) for other in anchors if other != m)
 
 
 def menu(layer: Layer, floats: bool) -> Menu:

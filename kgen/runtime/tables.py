@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 from kgen.errors import ArgumentError
+from kgen.formats import MAX_M
 from kgen.jsonfile import read_object
 from kgen.layer import Layer
 
@@ -30,22 +33,34 @@ def read(path: Path) -> Table:
         raise ArgumentError(
             f"{path} must be a tuning table of version {VERSION}; got {content.get('version')!r}"
         )
-    try:
-        table = {
-            key: {int(m): text for m, text in points.items()} for key, points in content["layers"].items()
-        }
-        if all(m > 0 and isinstance(text, str) for points in table.values() for m, text in points.items()):
-            return table
-    except (AttributeError, KeyError, ValueError):
-        pass
-    raise ArgumentError(f'"layers" in {path} must map each layer to token counts and their tilings')
+    layers = content.get("layers")
+    if not isinstance(layers, dict):
+        raise ArgumentError(f'"layers" in {path} must map each layer to token counts and their tilings')
+    return {key: _checked_points(f'"{key}" in {path}', points) for key, points in layers.items()}
+
+
+def _checked_points(name: str, points: object) -> dict[int, str]:
+    if not isinstance(points, dict):
+        raise ArgumentError(f"{name} must map token counts to tilings; got {points!r:.60}")
+    for m, tiling in points.items():
+        if not (re.fullmatch(r"\s*[0-9]{1,9}\s*", m) and 1 <= int(m) <= MAX_M and isinstance(tiling, str)):
+            raise ArgumentError(
+                f"{name} must map token counts, from 1 to {MAX_M}, to tilings; got {m!r:.60}: {tiling!r:.60}"
+            )
+    return {int(m): tiling for m, tiling in points.items()}
 
 
 def write(path: Path, table: Table, card: str) -> None:
     layers = {key: dict(sorted(points.items())) for key, points in sorted(table.items())}
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    draft.write_text(json.dumps({"version": VERSION, "card": card, "layers": layers}, indent=1) + "\n")
-    draft.replace(path)
+    target = Path(os.path.realpath(path))  # a link stays a link
+    draft = target.with_name(f".{target.name}.{os.getpid()}")
+    try:
+        draft.write_text(json.dumps({"version": VERSION, "card": card, "layers": layers}, indent=1) + "\n")
+        draft.replace(target)
+    except OSError as error:
+        with suppress(OSError):
+            draft.unlink()
+        raise ArgumentError(f"cannot write {path}: {error.strerror}") from error
 
 
 def user_paths() -> tuple[str, ...]:
@@ -53,15 +68,17 @@ def user_paths() -> tuple[str, ...]:
 
 
 @cache
-def _merged(paths: tuple[str, ...]) -> Table:
-    merged: Table = {}
-    for path in [*sorted(SHIPPED.glob("*.json")), *map(Path, reversed(paths))]:
-        for key, points in read(path).items():
-            merged.setdefault(key, {}).update(points)
-    return merged
+def _tables(paths: tuple[str, ...]) -> list[Table]:
+    """Each overrules those before it."""
+    try:
+        own = [read(Path(os.path.expanduser(path))) for path in reversed(paths)]
+    except ArgumentError as error:
+        raise ArgumentError(f"KGEN_TABLES: {error}") from None
+    return [*map(read, sorted(SHIPPED.glob("*.json"))), *own]
 
 
 def points(layer: Layer, floats: bool) -> Mapping[int, str]:
     """What the tables know of a layer. The user's come before the shipped ones."""
-    table = _merged(user_paths())
-    return table.get(key_of(layer, False), {}) | (table.get(key_of(layer, True), {}) if floats else {})
+    keys = key_of(layer, False), key_of(layer, floats)
+    known = (table.get(key, {}) for table in _tables(user_paths()) for key in keys)
+    return {m: tiling for each in known for m, tiling in each.items()}
