@@ -12,7 +12,7 @@ from pathlib import Path
 
 from kgen.commands import exit_status
 from kgen.formats import MAX_M, checked_size
-from kgen.layer import Layer
+from kgen.layer import Layer, float_name
 from kgen.manifest import parse_format
 from kgen.prebuild import parse_shape
 from kgen.space import ANCHORS
@@ -24,10 +24,13 @@ def _run(args: argparse.Namespace) -> int:
 
     formats, shapes = list(map(parse_format, args.scheme)), list(map(parse_shape, args.shape))
     tokens = [checked_size("--m", m, 1, MAX_M) for m in args.m or ANCHORS]
+    budget = checked_size("--budget", args.budget, 1, 1 << 30)
+    jobs = None if args.jobs is None else checked_size("--jobs", args.jobs, 1, 4096)
+    dtype = float_name("--dtype", args.dtype)
     arch = required_gpu("cuda").arch
-    layers = [Layer(format, n, k, arch, args.dtype, args.dtype) for format in formats for n, k in shapes]
+    layers = [Layer(format, n, k, arch, dtype, dtype) for format in formats for n, k in shapes]
     problems = [problem for layer in layers for m in tokens for problem in problems_for(layer, m)]
-    return tune(problems, args.table, checked_size("--budget", args.budget, 1, 1 << 30), args.jobs)
+    return tune(problems, args.table.expanduser(), budget, jobs)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

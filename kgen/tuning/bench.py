@@ -58,9 +58,9 @@ class Bench:
 
     def _check(self, spec: Spec) -> None:
         y = self._call(spec, 0, torch.full_like(self._expected, torch.nan))
-        error = ((y - self._expected).float().norm() / self._expected.float().norm()).item()
-        if not error <= (0 if self.layer.sum == "int" else _TOLERANCE):
-            raise WrongResultError(f"relative error {error:.3g}")
+        error, size = (each.float().norm().item() for each in (y - self._expected, self._expected))
+        if not error <= (0 if self.layer.sum == "int" else _TOLERANCE * size):
+            raise WrongResultError(f"an error of norm {error:.3g}, in a result of norm {size:.3g}")
 
     def microseconds(self, spec: Spec, samples: int = 3) -> float:
         graph, events = (

@@ -5,10 +5,13 @@ from __future__ import annotations
 import hashlib
 import json
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import kgen
+from kgen.jsonfile import read_text
 
 Key = tuple[str, int]  # a table's key for the layer, and M
 
@@ -19,25 +22,48 @@ def _templates_digest() -> str:
 
 
 class Journal:
-    """Lines from another card or other templates stay in the file, but count for nothing."""
+    """Lines from another card or other templates stay in the file, but count for nothing.
+
+    A line ends in a kernel's microseconds, in 0 if it failed, or in null as it is about to run.
+    """
 
     def __init__(self, path: Path, card: str) -> None:
         self._path, self._setting = path, f"{card}, templates {_templates_digest()}"
-        self.times: dict[Key, dict[str, float]] = defaultdict(dict)
-        text = path.read_text(errors="replace") if path.exists() else ""
-        for line in text.splitlines():
-            try:
-                setting, layer, m, tiling, microseconds = json.loads(line)
-            except (TypeError, ValueError):
-                continue  # cut short by whatever ended the last run
-            if setting == self._setting:
-                self.times[layer, m][tiling] = microseconds or math.inf
-        with path.open("a") as file:
-            file.write("\n" if text and not text.endswith("\n") else "")
+        self.times: dict[Key, dict[str, float]] = defaultdict(dict)  # infinite for a kernel that failed
+        lines = read_text(path).splitlines() if path.exists() else []
+        attempts: Counter[tuple[Key, str]] = Counter()
+        for key, tiling, microseconds in self._own(lines):
+            if microseconds is not None:
+                self.times[key][tiling] = microseconds or math.inf
+                continue
+            # Ctrl-C or a time limit can end a run on any kernel. One that ends two runs hangs.
+            attempts[key, tiling] += 1
+            if attempts[key, tiling] > 1:
+                self.times[key].setdefault(tiling, math.inf)
+        # New lines can follow only whole lines of UTF-8.
+        plain = "".join(f"{line}\n" for line in lines).encode()
+        if not path.exists() or path.read_bytes() != plain:
+            path.write_bytes(plain)
 
-    def note(self, key: Key, tiling: str, microseconds: float | None) -> None:
-        """None marks an attempt. If nothing follows it, the kernel failed and is not tried again."""
+    def _own(self, lines: list[str]) -> Iterator[tuple[Key, str, float | None]]:
+        for line in lines:
+            with suppress(ValueError):  # cut short by whatever ended the last run
+                match json.loads(line):
+                    case [self._setting, str(layer), int(m), str(tiling), None | int() | float() as time]:
+                        if time is None or time >= 0:
+                            yield (layer, m), tiling, time
+
+    def note_attempt(self, key: Key, tiling: str) -> None:
+        self._append(key, tiling, None)
+
+    def note_failure(self, key: Key, tiling: str) -> None:
+        self.note_time(key, tiling, 0)
+
+    def note_time(self, key: Key, tiling: str, microseconds: float) -> None:
         self.times[key][tiling] = microseconds or math.inf
+        self._append(key, tiling, microseconds)
+
+    def _append(self, key: Key, tiling: str, microseconds: float | None) -> None:
         with self._path.open("a") as file:
             file.write(json.dumps([self._setting, *key, tiling, microseconds]) + "\n")
 
