@@ -218,6 +218,15 @@ def test_a_damaged_journal_keeps_its_good_lines(rig, damage):
     assert rig.tune() == 0 and not rig.timed and rig.entry == FASTEST.tiling
 
 
+def test_another_cards_table_is_refused_and_one_that_names_no_card_is_extended(rig, capsys):
+    tables.write(rig.path, {KEY: {M: RUNNER_UP.tiling}}, "another card")
+    before = rig.path.read_bytes()
+    assert rig.tune() == 2 and not rig.timed and rig.path.read_bytes() == before
+    assert "tuned on another card, and this GPU is a card" in capsys.readouterr().err
+    tables.write(rig.path, {KEY: {M: RUNNER_UP.tiling}}, "")
+    assert rig.tune() == 0 and rig.entry == FASTEST.tiling
+
+
 def test_another_cards_journal_counts_for_nothing(rig):
     rig.tune()
     rig.path.unlink()

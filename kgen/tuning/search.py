@@ -19,7 +19,8 @@ from tqdm import tqdm
 
 from kgen import jobs as compile_jobs
 from kgen import space
-from kgen.errors import CacheMissError, DeviceError
+from kgen.errors import ArgumentError, CacheMissError, DeviceError
+from kgen.jsonfile import read_object
 from kgen.layer import Layer
 from kgen.render import render
 from kgen.runtime import select, tables
@@ -76,6 +77,8 @@ class _Standings:
     def __init__(self, path: Path, card: str) -> None:
         self._path, self._card = path, card
         self._table = tables.read(path) if path.exists() else {}
+        if self._table and (other := read_object(path).get("card")) and other != card:
+            raise ArgumentError(f"{path} was tuned on {other}, and this GPU is {card}: name another table")
         self.save()  # so that a path that cannot be written costs no tuning
         self.journal = Journal(path.with_name(path.name + ".journal"), card)
 
