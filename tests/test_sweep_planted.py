@@ -46,7 +46,12 @@ PLANTS = {
     "dropped release": (SHARED, r"ptx::arrive\(empty\);", ";", "deadlock"),
     "lax wgmma wait": (REGISTERS, r"ptx::wgmma_wait<1>", "ptx::wgmma_wait<2>", "race"),
     "unsynchronized pair": (PAIRED, r"ptx::cluster_(arrive|wait)\(\);", ";", "exit|initialized"),
-    "unsynchronized split": (SPLIT, r"ptx::cluster_(arrive|wait)\(\);", ";", f"{RACE}|initialized|has exited"),
+    "unsynchronized split": (
+        SPLIT,
+        r"ptx::cluster_(arrive|wait)\(\);",
+        ";",
+        f"{RACE}|initialized|has exited",
+    ),
     "dropped wait for inputs": (MMA, r"ptx::wait_for_inputs\(\);", ";", "before wait_for_inputs"),
     "wrong swizzle": (REGISTERS, r"\(column \^ ", "(column | 0 * ", WRONG),
     "wrong swizzle in a descriptor": (SHARED, r"1ull << 62", "2ull << 62", f"{WRONG}|descriptor"),
