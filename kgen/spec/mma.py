@@ -85,7 +85,7 @@ class MmaSpec(GemmSpec):
         gathering = {"bytes": self.depth + 3, "bitnet": 2}.get(layer.storage, 0)  # narrow loads' addresses
         ring = int((self.depth + started + gathering) * 2 * self.row_tiles * row_words)
         sums = 4 * self.row_tiles * octets * (2 if layer.group_k else 1)
-        working = (12 if layer.group_k else 7) * (octets + self.row_tiles) + 12 * (octets > 1)
+        working = (12 if layer.group_k else 7) * (octets + self.row_tiles) + 12 * (octets // 2)
         base = 24 + 10 * (layer.scheme.bits < 4) + 20 * (layer.k % 128 != 0)  # the last for tail guards
         return base + ring + max(sums + working, 26 * self.fused)
 
