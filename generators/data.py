@@ -40,6 +40,18 @@ def _coding(dice: Dice, k: int) -> Coding:
     )
 
 
+def _with_float_levels(dice: Dice, plain: PlainLayer) -> PlainLayer:
+    """bfloat16 holds each level times its scale exactly."""
+    scheme, shape = plain.format.scheme, plain.scales.shape
+    powers = (1 << dice.integers(0, 5, *shape)) / 256
+    if scheme == "mxfp4":
+        return replace(plain, scales=powers)
+    if scheme == "nvfp4":  # the least of these are subnormal in e4m3
+        scales = powers * dice.integers(0, 16, *shape) / 2
+        return replace(plain, scales=scales, global_scale=dice.near_one(shape[0]))
+    return replace(plain, scales=powers * dice.integers(1, 4, *shape), levels=dice.integers(-64, 65, 16) / 64)
+
+
 def random_weights(dice: Dice, layer: Layer) -> PlainLayer:
     format, n, k, count = layer.format, layer.n, layer.k, 1 << layer.format.bits
     dtype, shape = code_dtype(format), scales_shape(format, n, k)
@@ -53,7 +65,9 @@ def random_weights(dice: Dice, layer: Layer) -> PlainLayer:
     plain = PlainLayer(format, codes, dice.near_one(*shape) / count)
     if layer.scheme.decoder == "codebook":
         return replace(plain, coding=_coding(dice, k))
-    if layer.scheme.scale_rule != "groups":
+    if layer.scheme.levels:
+        return _with_float_levels(dice, plain)
+    if not layer.scheme.zero_points:
         return plain
     low, high = (count // 2, count // 2 + 1) if format.symmetric else (0, count)
     plain = replace(plain, zeros=dice.integers(low, high, *shape, dtype=torch.int16))

@@ -47,8 +47,7 @@ class Trial:
             return arguments.weights(codes, tensors["scales"][: len(layer.part_starts) + 1].clone())
         rows, skew = tensors["codes"][:, : layer.weight_row_bytes], int(layer.storage == "bytes")
         codes = rows.new_empty(rows.numel() + skew)[skew:].view(rows.shape).copy_(rows)
-        books = tensors.get("codebooks")
-        codebooks = None if books is None else (books[0], books[1])
+        codebooks = tuple(tensors.get("codebooks", ()))
         weights = arguments.weights(codes, tensors["scales"], codebooks, tensors.get("steps", 1.0))
         return weights._replace(tensors=(*weights.tensors, *tensors.values()))
 

@@ -9,12 +9,14 @@ from typing import Any
 import torch
 
 from kgen.checks import FLOATS, INTEGERS, check_finite, check_range, checked_matrix, checked_tensor
-from kgen.codebook import fit_int8, lloyd_max_levels
+from kgen.coding import checked_coding
 from kgen.errors import ArgumentError, ArgumentTypeError
-from kgen.formats import MAX_K, MAX_N, Format, as_format, checked_size, hadamard_size, scheme_of
-from kgen.plain import Coding, PlainLayer, code_dtype, row_chunks, scales_shape
-from kgen.rotation import seeded_rotation
+from kgen.formats import MAX_K, MAX_N, Format, as_format, checked_size, scheme_of
+from kgen.microscales import UE8M0, from_bytes, to_bytes
+from kgen.plain import PlainLayer, code_dtype, row_chunks, scales_shape
 from kgen.scattered import regrouped
+
+_TINY = torch.finfo(torch.float32).tiny
 
 
 def checked_shape(name: str, matrix: torch.Tensor) -> tuple[int, int]:
@@ -30,12 +32,14 @@ def checked_layer(
     *,
     g_idx: object = None,
     input_scale: object = None,
+    levels: object = None,
+    global_scale: object = None,
     **coding: Any,
 ) -> PlainLayer:
     codes = _checked_codes(format, codes)
     (n, k), device, scheme = codes.shape, codes.device, scheme_of(format)
-    scales, shape = checked_tensor("scales", scales, FLOATS, device=device), scales_shape(format, n, k)
-    if g_idx is not None and scheme.scale_rule != "groups":
+    scales, shape = _checked_scales(format, scales, device), scales_shape(format, n, k)
+    if g_idx is not None and not scheme.grouped:
         raise ArgumentError(f"g_idx must be None: {format.scheme} has no groups")
     if g_idx is not None and format.group_size and scales.dim() == 2:
         shape = (n, scales.shape[1] or 1)
@@ -43,14 +47,20 @@ def checked_layer(
     check_finite("scales", layer.scales)
     if input_scale is not None:
         layer = replace(layer, input_scale=_checked_input_scale(format, input_scale, device))
-    if scheme.scale_rule == "groups":
-        layer = replace(layer, zeros=_checked_zeros(layer, zeros))
-        if g_idx is not None:
-            g_idx = checked_tensor("g_idx", g_idx, INTEGERS, (k,)).to(device, torch.int64)
-            check_range("g_idx", g_idx, 0, shape[1] - 1)
-            layer = regrouped(layer, g_idx)
-    elif zeros is not None:
-        raise ArgumentError(f"zeros must be None: {format.scheme} has no zero points")
+    own = {
+        "zeros": (scheme.zero_points, zeros, _with_zeros, "zero points"),
+        "levels": (scheme.decoder == "table", levels, _with_levels, "table of levels"),
+        "global_scale": (format.scheme == "nvfp4", global_scale, _with_global_scale, "global scale"),
+    }
+    for name, (has_it, value, with_it, meaning) in own.items():
+        if has_it:
+            layer = with_it(layer, value)
+        elif value is not None:
+            raise ArgumentError(f"{name} must be None: {format.scheme} has no {meaning}")
+    if g_idx is not None:
+        g_idx = checked_tensor("g_idx", g_idx, INTEGERS, (k,)).to(device, torch.int64)
+        check_range("g_idx", g_idx, 0, shape[1] - 1)
+        layer = regrouped(layer, g_idx)
     if scheme.decoder == "codebook":
         return replace(layer, coding=checked_coding(format, k, codes.device, **coding))
     if given := [name for name, value in coding.items() if value is not None]:
@@ -93,25 +103,64 @@ def _checked_input_scale(format: Format, value: object, device: torch.device) ->
         value = checked_tensor("input_scale", value, FLOATS).item()
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise ArgumentTypeError(f"input_scale must be one number; got {value!r:.60}")
-    least = torch.finfo(torch.float32).tiny
-    if not least <= value <= 1 / least:  # so that its reciprocal is an ordinary float32 too
+    if not _TINY <= value <= 1 / _TINY:  # so that its reciprocal is an ordinary float32 too
         raise ArgumentError(f"input_scale must be positive, from 2^-126 to 2^126; got {value}")
     return torch.tensor([value], dtype=torch.float32, device=device)
 
 
-def _checked_zeros(layer: PlainLayer, value: object) -> torch.Tensor:
+def _checked_scales(format: Format, value: object, device: torch.device) -> torch.Tensor:
+    if scheme_of(format).scale_rule != "micro":
+        return checked_tensor("scales", value, FLOATS, device=device)
+    own = UE8M0 if format.scheme == "mxfp4" else (torch.float8_e4m3fn,)
+    given = checked_tensor("scales", value, (*FLOATS, *own), device=device).detach()
+    scales = from_bytes(format, given) if given.dtype in own else given.float()
+    if not torch.equal(from_bytes(format, to_bytes(format, scales)), scales):
+        kind = "powers of two from 2^-127" if format.scheme == "mxfp4" else "e4m3 values from 0 to 448"
+        raise ArgumentError(
+            f"scales of {format.scheme} must be {kind}; got others, which kgen will not round"
+        )
+    return scales
+
+
+def _with_levels(layer: PlainLayer, value: object) -> PlainLayer:
+    """A power of two moves between levels and scales, so that the largest level is over 1/2, up to 1."""
+    if value is None:
+        return replace(layer, levels=layer.scales.new_tensor(scheme_of(layer.format).levels))
+    levels = checked_tensor("levels", value, FLOATS, (16,)).detach().to(layer.scales)
+    largest = levels.abs().max().item()
+    if not 2.0**-64 <= largest <= 2.0**64:
+        raise ArgumentError(f"the largest of levels must be from 2^-64 to 2^64 in size; got {largest}")
+    power = 2.0 ** math.ceil(math.log2(largest))
+    scales = layer.scales * power
+    check_finite("scales times the largest level", scales)
+    return replace(layer, levels=levels / power, scales=scales)
+
+
+def _with_global_scale(layer: PlainLayer, value: object) -> PlainLayer:
+    if value is None:
+        raise ArgumentError("global_scale must be given for nvfp4; got None")
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        value = torch.tensor(float(value), dtype=torch.float32)
+    given = checked_tensor("global_scale", value, FLOATS).to(layer.scales)
+    by_row = _as_stored("global_scale", given, layer.codes.shape[:1], layer.format, layer.codes)
+    if not ((by_row >= _TINY) & (by_row <= 1 / _TINY)).all():
+        raise ArgumentError("global_scale must be positive, from 2^-126 to 2^126; got other values")
+    return replace(layer, global_scale=by_row.contiguous())
+
+
+def _with_zeros(layer: PlainLayer, value: object) -> PlainLayer:
     format, middle = layer.format, 1 << (layer.format.bits - 1)
     if value is None:
         if not format.symmetric:
             raise ArgumentError(f"zeros must be given for {format}; got None. Or pass symmetric=True")
-        return torch.full_like(layer.scales, middle, dtype=torch.int16)
+        return replace(layer, zeros=torch.full_like(layer.scales, middle, dtype=torch.int16))
     zeros = checked_tensor("zeros", value, INTEGERS, device=layer.codes.device)
     zeros = _as_stored("zeros", zeros, tuple(layer.scales.shape), format, layer.codes)
     if format.symmetric:
         check_range("zeros of a symmetric format", zeros, middle, middle)
     else:
         check_range("zeros", zeros, 0, 2 * middle)  # GPTQ's version 1 can mean 2^bits
-    return zeros.to(torch.int16)
+    return replace(layer, zeros=zeros.to(torch.int16))
 
 
 def _as_stored(
@@ -127,65 +176,3 @@ def _as_stored(
         f"{name} must have shape {list(shape)} for {format} with N = {n} and K = {k}; "
         f"got {list(values.shape)}"
     )
-
-
-def checked_coding(
-    format: Format,
-    k: int,
-    device: torch.device,
-    *,
-    codebook: object = None,
-    step: object = None,
-    activation_codebook: object = None,
-    activation_step: object = None,
-    permutation: object = None,
-    signs: object = None,
-    boundaries: object = None,
-) -> Coding:
-    """What is left out is as `quantize` has it. These tensors are small, so any device will do."""
-    hadamard_size(format, k)
-    weight = _checked_codebook("", codebook, step) or fit_int8(lloyd_max_levels(k))
-    activation = _checked_codebook("activation_", activation_codebook, activation_step) or weight
-    codebooks = torch.tensor([weight[0], activation[0]], dtype=torch.int8, device=device)
-    steps = torch.tensor([weight[1], activation[1]], dtype=torch.float32, device=device)
-    check_finite("step and activation_step", steps)
-
-    if boundaries is None:
-        levels = codebooks[1] * steps[1]
-        if (levels[1:] < levels[:-1]).any():
-            raise ArgumentError("boundaries must be given, since the activation's codebook does not ascend")
-        boundaries = (levels[1:] + levels[:-1]) / 2
-    edges = checked_tensor("boundaries", boundaries, FLOATS, (15,)).detach().to(device, torch.float32)
-    if not (edges[1:] >= edges[:-1]).all():
-        raise ArgumentError(f"boundaries must ascend; got {edges.tolist()}")
-
-    order, flips = _checked_rotation(k, permutation, signs)
-    return Coding(codebooks, steps, order.to(device, torch.int32), flips.to(device, torch.int8), edges)
-
-
-def _checked_codebook(prefix: str, codebook: object, step: object) -> tuple[list[int], float] | None:
-    if codebook is None and step is None:
-        return None
-    if codebook is None or step is None:
-        raise ArgumentError(f"{prefix}codebook and {prefix}step must be given together; got only one")
-    entries = checked_tensor(f"{prefix}codebook", codebook, INTEGERS, (16,))
-    check_range(f"{prefix}codebook", entries, -128, 127)
-    if isinstance(step, torch.Tensor) and step.numel() == 1:
-        step = step.item()
-    if isinstance(step, bool) or not isinstance(step, int | float):
-        raise ArgumentTypeError(f"{prefix}step must be a number; got {step!r}")
-    return entries.tolist(), float(step)
-
-
-def _checked_rotation(k: int, permutation: object, signs: object) -> tuple[torch.Tensor, torch.Tensor]:
-    if permutation is None and signs is None:
-        return seeded_rotation(k)
-    if permutation is None or signs is None:
-        raise ArgumentError("permutation and signs must be given together; got only one")
-    order = checked_tensor("permutation", permutation, INTEGERS, (k,))
-    if not torch.equal(order.long().sort().values, torch.arange(k, device=order.device)):
-        raise ArgumentError(f"permutation must hold each of 0 to {k - 1} once; got repeats or other values")
-    flips = checked_tensor("signs", signs, (*INTEGERS, *FLOATS), (k,)).detach()
-    if not (flips.abs() == 1).all():
-        raise ArgumentError("signs must all be 1 or -1; got other values")
-    return order, flips

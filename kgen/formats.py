@@ -24,6 +24,16 @@ class Scheme:
     scale_rule: str  # templates/scales/<scale_rule>.cuh
     activation: str  # "codebook", "int8", "e4m3", or "float" where activations stay as they are
     options: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)  # the default comes first
+    levels: tuple[float, ...] = ()  # what the codes stand for, unless they are integers or e4m3
+
+    @property
+    def grouped(self) -> bool:
+        """Whether each weight row has scales of its own along K."""
+        return "group_size" in self.options
+
+    @property
+    def zero_points(self) -> bool:
+        return "symmetric" in self.options
 
     @property
     def operand_bytes(self) -> int:
@@ -55,6 +65,21 @@ _FP8 = {
     "activation_scale": ("block", "token"),
     "ue8m0": (False, True),
 }
+_TABLE_GROUPS = {"group_size": (64, 32, 128)}
+
+_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_FP4 = tuple(level / 12 for level in (0, 0.0625, 8, 12, 4, 6, 2, 3))  # bitsandbytes', which is not E2M1
+_NF4 = (
+    -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453,
+    -0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0,
+    0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
+    0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
+)  # fmt: skip
+
+
+def _signed(magnitudes: tuple[float, ...]) -> tuple[float, ...]:
+    return (*magnitudes, *(-magnitude for magnitude in magnitudes))
+
 
 SCHEMES = {
     "w4a4": Scheme(4, "codebook", "norms", "codebook", _ROTATION),
@@ -63,6 +88,10 @@ SCHEMES = {
     "w8a8": Scheme(8, "bytes", "rows", "int8"),
     **{f"w{bits}a16": Scheme(bits, "unsigned", "groups", "float", _GROUPS) for bits in (2, 3, 4, 8)},
     "fp8": Scheme(8, "bytes", "blocks", "e4m3", _FP8),
+    "mxfp4": Scheme(4, "e2m1", "micro", "float", {"group_size": (32,)}, _signed(_E2M1)),
+    "nvfp4": Scheme(4, "e2m1", "micro", "float", {"group_size": (16,)}, _signed(_E2M1)),
+    "nf4": Scheme(4, "table", "groups", "float", _TABLE_GROUPS, _NF4),
+    "fp4": Scheme(4, "table", "groups", "float", _TABLE_GROUPS, _signed(_FP4)),
 }
 
 
@@ -133,8 +162,15 @@ def changed_options(format: Format) -> dict[str, Any]:
 
 
 def group_count(format: Format, k: int) -> int:
-    """The scale groups along one row of a wNa16 weight."""
+    """The scale groups along one row, in a scheme that has them."""
     return ceil_div(k, format.group_size or k)
+
+
+def group_bits(format: Format) -> int:
+    """What one group's scale, with any zero point, takes in memory."""
+    if scheme_of(format).scale_rule == "micro":
+        return 8
+    return 2 * int(format.scale_bits) if scheme_of(format).zero_points else 32
 
 
 def hadamard_size(format: Format, k: int) -> int:

@@ -1,4 +1,4 @@
-"""How wide a wNa16 weight becomes when its groups are uneven. Needs no torch.
+"""How wide a weight becomes when its groups are uneven. Needs no torch.
 
 Kernels know only equal runs of columns. So each group is stored as whole runs, padded with columns that
 meet a zero, and the tokens are gathered into that order. The last run may be short.
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from kgen.formats import Format, as_format, ceil_div, round_up, scheme_of
+from kgen.formats import Format, as_format, ceil_div, group_bits, round_up, scheme_of
 
 _OCTET = 8  # the gather writes 16 bytes at a time
 
@@ -33,7 +33,7 @@ def fitting_format(format: Format, counts: Sequence[int]) -> Format:
 
     def bits(size: int) -> int:
         width = gathered_width(counts, size)
-        return width * format.bits + ceil_div(width, size) * 2 * int(format.scale_bits)
+        return width * format.bits + ceil_div(width, size) * group_bits(format)
 
     unpadded = [size for size in sizes if not needs_padding(counts, size)]
     return as_format(format, group_size=max(unpadded) if unpadded else min(sizes, key=bits))

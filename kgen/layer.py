@@ -15,6 +15,7 @@ from kgen.formats import (
     ceil_div,
     changed_options,
     checked_size,
+    group_bits,
     round_up,
     scheme_of,
 )
@@ -118,7 +119,9 @@ class Layer:
 
     @cached_property
     def group_k(self) -> int:
-        """The weights along K that one scale covers, or 0 where only the epilogue scales."""
+        """The weights along K that one `Group` covers, or 0 where only the epilogue scales."""
+        if self.scale_rule == "micro":
+            return self.scheme.block_k
         if self.scale_rule == "groups":
             return int(self.format.group_size or self.blocks * self.scheme.block_k)
         return FP8_BLOCK if self.scale_rule == "blocks" else 0
@@ -129,10 +132,15 @@ class Layer:
 
     @cached_property
     def group_bytes(self) -> int:
-        """The size of one weight row's scale for one group."""
-        if self.scale_rule == "groups":
-            return int(self.format.scale_bits) // 4
+        """The size of one `Group`."""
+        if self.scheme.grouped:
+            return group_bits(self.format) // 8 * (self.group_k // (self.format.group_size or self.group_k))
         return 4 if self.group_k else 0
+
+    @property
+    def promoted(self) -> bool:
+        """Whether a group's sum needs scaling, unless its operands have been."""
+        return self.scale_rule in ("groups", "blocks")
 
     @cached_property
     def tokens_grouped(self) -> bool:

@@ -30,8 +30,10 @@ class PlainLayer:
     scales: torch.Tensor  # float32 of `scales_shape`
     zeros: torch.Tensor | None = None  # wNa16, symmetric too: int16 [N, G]
     coding: Coding | None = None  # w4a4
-    g_idx: torch.Tensor | None = None  # wNa16: each column's group, int32 [K]. See `scattered.regrouped`
+    g_idx: torch.Tensor | None = None  # each column's group, int32 [K]. See `scattered.regrouped`
     input_scale: torch.Tensor | None = None  # 8-bit activations: float32 [1], in place of each token's own
+    levels: torch.Tensor | None = None  # nf4 and fp4: float32 [16], none beyond ±1
+    global_scale: torch.Tensor | None = None  # nvfp4: float32 [N], which divides
 
 
 def code_dtype(format: Format) -> torch.dtype:
@@ -39,10 +41,10 @@ def code_dtype(format: Format) -> torch.dtype:
 
 
 def scales_shape(format: Format, n: int, k: int) -> tuple[int, ...]:
-    rule = scheme_of(format).scale_rule
-    if rule == "groups":
+    scheme = scheme_of(format)
+    if scheme.grouped:
         return (n, group_count(format, k))
-    if rule == "blocks" and format.weight_scale != "row":
+    if scheme.scale_rule == "blocks" and format.weight_scale != "row":
         return (1,) if format.weight_scale == "tensor" else (ceil_div(n, FP8_BLOCK), ceil_div(k, FP8_BLOCK))
     return (n,)
 

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from kgen import reference
 from kgen.checks import FLOATS, check_finite, checked_matrix, refuse_capture
-from kgen.codes import checked_coding, checked_shape
+from kgen.codes import checked_shape
+from kgen.coding import checked_coding
 from kgen.formats import Format, as_format, hadamard_size, scheme_of
+from kgen.microscales import powers_of_two
 from kgen.plain import PlainLayer, code_dtype, in_groups, row_chunks
 from kgen.weight import Weight
 
@@ -28,7 +31,7 @@ def quantize_plain(weight: torch.Tensor, format: Format) -> PlainLayer:
     checked_shape("weight", weight)
     refuse_capture("quantize", weight.device)
     check_finite("weight", torch.stack(torch.aminmax(weight)).float())
-    layer = _BY_SCALE_RULE[scheme_of(format).scale_rule](weight, format)
+    layer = _BY_SCHEME[format.scheme](weight, format)
     check_finite("the scales that weight needs", layer.scales)
     return layer
 
@@ -94,6 +97,50 @@ def _grouped(weight: torch.Tensor, format: Format) -> PlainLayer:
     return PlainLayer(format, codes, scales, zeros)
 
 
+def _nearest_levels(
+    weight: torch.Tensor, format: Format, scale_for: Callable[[torch.Tensor], torch.Tensor], gain: float = 1.0
+) -> PlainLayer:
+    """`scale_for` turns a group's largest magnitude, after `gain` has multiplied it, into its scale."""
+    k, levels = weight.shape[1], scheme_of(format).levels
+    ascending = torch.tensor(sorted(set(levels)), dtype=torch.float32, device=weight.device)
+    own_codes = ascending.new_tensor(
+        [levels.index(level) for level in sorted(set(levels))], dtype=torch.uint8
+    )
+
+    def quantize_rows(rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        groups = in_groups(rows * gain, format.group_size)
+        scales = scale_for(groups.abs().amax(-1))
+        scaled = (groups / scales[..., None]).nan_to_num_(0.0, 0.0, 0.0).contiguous()  # a scale may be zero
+        places = torch.bucketize(scaled, (ascending[1:] + ascending[:-1]) / 2, out_int32=True)
+        return own_codes[places].flatten(1)[:, :k], scales
+
+    codes, scales = _by_chunks(weight, format, quantize_rows)
+    return PlainLayer(format, codes, scales)
+
+
+def _table(weight: torch.Tensor, format: Format) -> PlainLayer:
+    layer = _nearest_levels(weight, format, lambda largest: largest)
+    return replace(layer, levels=layer.scales.new_tensor(scheme_of(format).levels))
+
+
+def _mxfp4(weight: torch.Tensor, format: Format) -> PlainLayer:
+    def scale_for(largest: torch.Tensor) -> torch.Tensor:
+        # Up to 7 times the scale, clipping to 6 costs no more than rounding with twice the scale would.
+        exponents = (largest.view(torch.int32) + (1 << 21) >> 23) - 2
+        return powers_of_two(exponents.clamp_min(0).to(torch.uint8))
+
+    return _nearest_levels(weight, format, scale_for)
+
+
+def _nvfp4(weight: torch.Tensor, format: Format) -> PlainLayer:
+    largest = torch.stack(torch.aminmax(weight)).abs().amax().float()
+    gain = (6 * 448 / largest).clamp_max(1 / _TINY)
+    layer = _nearest_levels(
+        weight, format, lambda largest: (largest / 6).to(torch.float8_e4m3fn).float(), gain.item()
+    )
+    return replace(layer, global_scale=gain.repeat(len(weight)))
+
+
 def _e4m3(weight: torch.Tensor, format: Format) -> PlainLayer:
     if format.weight_scale == "block":
         codes, scales = _by_chunks(
@@ -113,4 +160,12 @@ def _e4m3(weight: torch.Tensor, format: Format) -> PlainLayer:
     return PlainLayer(format, codes, scale)
 
 
-_BY_SCALE_RULE = {"norms": _rotated, "rows": _signed, "groups": _grouped, "blocks": _e4m3}
+_BY_SCHEME = {
+    "w4a4": _rotated,
+    **dict.fromkeys(("w2a8", "w4a8", "w8a8"), _signed),
+    **dict.fromkeys(("w2a16", "w3a16", "w4a16", "w8a16"), _grouped),
+    "fp8": _e4m3,
+    "mxfp4": _mxfp4,
+    "nvfp4": _nvfp4,
+    **dict.fromkeys(("nf4", "fp4"), _table),
+}

@@ -174,12 +174,9 @@ def _weight_operands(layer: PlainLayer, rows: slice) -> torch.Tensor:
     format, codes, k = layer.format, layer.codes[rows], layer.codes.shape[1]
     if layer.coding:
         return layer.coding.codebooks[0].double()[codes.int()]
+    if scheme_of(format).grouped:
+        return _grouped_weights(layer, rows)
     values = codes.double()
-    if layer.zeros is not None and layer.g_idx is not None:
-        return (values - layer.zeros[rows][:, layer.g_idx]) * layer.scales[rows][:, layer.g_idx]
-    if layer.zeros is not None:
-        size = format.group_size or k
-        return (values - _spread(layer.zeros[rows], size, k)) * _spread(layer.scales[rows], size, k)
     if codes.dtype == torch.int8:
         return values
     if format.weight_scale == "block":
@@ -187,6 +184,22 @@ def _weight_operands(layer: PlainLayer, rows: slice) -> torch.Tensor:
         repeats = 1 if len(layer.scales) == len(layer.codes) else FP8_BLOCK
         return values * _spread(layer.scales.repeat_interleave(repeats, 0)[rows], FP8_BLOCK, k)
     return values * (layer.scales[rows, None] if format.weight_scale == "row" else layer.scales)
+
+
+def _grouped_weights(layer: PlainLayer, rows: slice) -> torch.Tensor:
+    format, codes, k = layer.format, layer.codes[rows], layer.codes.shape[1]
+
+    def by_column(by_group: torch.Tensor) -> torch.Tensor:
+        own = by_group[rows]
+        return _spread(own, format.group_size or k, k) if layer.g_idx is None else own[:, layer.g_idx]
+
+    if layer.zeros is not None:
+        values = codes.double() - by_column(layer.zeros)
+    else:
+        levels = layer.scales.new_tensor(scheme_of(format).levels) if layer.levels is None else layer.levels
+        values = levels.double()[codes.int()]
+    values = values * by_column(layer.scales)
+    return values if layer.global_scale is None else values / layer.global_scale[rows, None]
 
 
 def _spread(by_group: torch.Tensor, size: int, k: int) -> torch.Tensor:

@@ -12,10 +12,11 @@ from kgen.checks import checked_tensor
 from kgen.codes import checked_layer, with_fitting_scale_bits
 from kgen.errors import ArgumentError, ArgumentTypeError
 from kgen.formats import MAX_K, MAX_N, Format, ceil_div, checked_size, scheme_of
+from kgen.microscales import from_bytes, to_bytes
 from kgen.plain import Coding, PlainLayer, code_dtype, in_groups, row_chunks, scales_shape
 
 VERSION = 1
-_OPTIONAL = ("g_idx", "input_scale")
+_OPTIONAL = ("g_idx", "input_scale", "levels", "global_scale")
 
 
 def save(layer: PlainLayer) -> dict[str, torch.Tensor]:
@@ -28,6 +29,8 @@ def save(layer: PlainLayer) -> dict[str, torch.Tensor]:
     for rows in row_chunks(n, k):
         stream[rows] = to_bit_stream(layer.codes[rows].view(torch.uint8), format.bits)
     small = {"scales": layer.scales, **(vars(layer.coding) if layer.coding else {})}
+    if scheme_of(format).scale_rule == "micro":
+        small["scales"] = to_bytes(format, layer.scales)
     if layer.zeros is not None and not format.symmetric:
         small["zeros"] = layer.zeros
     small |= {name: getattr(layer, name) for name in _OPTIONAL if getattr(layer, name) is not None}
@@ -57,7 +60,8 @@ def load(state: Mapping[str, torch.Tensor]) -> PlainLayer:
         coding["codebook"], coding["activation_codebook"] = coding.pop("codebooks")
         coding["step"], coding["activation_step"] = coding.pop("steps")
     optional = {name: state.get(name) for name in _OPTIONAL}
-    layer = checked_layer(format, codes, state["scales"], state.get("zeros"), **optional, **coding)
+    scales = state["scales"] if state["scales"].is_floating_point() else from_bytes(format, state["scales"])
+    layer = checked_layer(format, codes, scales, state.get("zeros"), **optional, **coding)
     return with_fitting_scale_bits(layer, fixed=True)
 
 
@@ -83,17 +87,22 @@ def _read_header(state: Mapping[str, torch.Tensor]) -> tuple[Format, int, int]:
 def _entries(
     format: Format, n: int, k: int, state: Mapping[str, torch.Tensor]
 ) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
+    scheme = scheme_of(format)
+    scale_type = torch.uint8 if scheme.scale_rule == "micro" else torch.float32
     entries = {
         "codes": (torch.uint8, (n, ceil_div(k * format.bits, 8))),
-        "scales": (torch.float32, scales_shape(format, n, k)),
+        "scales": (scale_type, scales_shape(format, n, k)),
     }
     if "g_idx" in state:  # which allows any number of groups
         entries["g_idx"] = (torch.int32, (k,))
-        entries["scales"] = (torch.float32, (n, *getattr(state.get("scales"), "shape", ())[-1:]))
+        entries["scales"] = (scale_type, (n, *getattr(state.get("scales"), "shape", ())[-1:]))
     if "input_scale" in state:
         entries["input_scale"] = (torch.float32, (1,))
-    scheme = scheme_of(format)
-    if scheme.scale_rule == "groups" and not format.symmetric:
+    if scheme.decoder == "table":
+        entries["levels"] = (torch.float32, (16,))
+    if format.scheme == "nvfp4":
+        entries["global_scale"] = (torch.float32, (n,))
+    if scheme.zero_points and not format.symmetric:
         entries["zeros"] = (torch.int16, entries["scales"][1])
     if scheme.decoder == "codebook":
         entries["codebooks"] = (torch.int8, (2, 16))

@@ -1,4 +1,4 @@
-"""wNa16 layers whose groups are not equal runs of columns: act-order, and shards cut inside a group."""
+"""Layers whose groups are not equal runs of columns: act-order, and shards cut inside a group."""
 
 from __future__ import annotations
 
@@ -27,7 +27,6 @@ def regrouped(layer: PlainLayer, g_idx: torch.Tensor) -> PlainLayer:
 
     In it no group is empty or wider than group_size, and `g_idx` is None if it would say nothing.
     """
-    assert layer.zeros is not None
     k = len(g_idx)
     size = layer.format.group_size or k
     places, width = positions(g_idx, size)
@@ -36,5 +35,5 @@ def regrouped(layer: PlainLayer, g_idx: torch.Tensor) -> PlainLayer:
     in_order = torch.equal(runs, torch.arange(k, device=runs.device) // size)
     if width > MAX_K and not in_order:
         raise ArgumentError(f"K must be at most {MAX_K} with each group padded to {size}; got {width}")
-    scales, zeros = layer.scales[:, sources], layer.zeros[:, sources]
+    scales, zeros = layer.scales[:, sources], None if layer.zeros is None else layer.zeros[:, sources]
     return replace(layer, scales=scales, zeros=zeros, g_idx=None if in_order else runs.int())

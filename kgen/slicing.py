@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -13,6 +14,9 @@ from kgen.grouping import fitting_format
 from kgen.plain import PlainLayer
 from kgen.scattered import regrouped
 
+_BY_ROW = ("zeros", "global_scale")
+_SHARED = {"g_idx": "act-order", "input_scale": "static input scale", "levels": "table"}
+
 
 def cut_rows(layer: PlainLayer, start: int, stop: int) -> PlainLayer:
     scales, kind = layer.scales[start:stop], layer.format.options.get("weight_scale")
@@ -20,8 +24,8 @@ def cut_rows(layer: PlainLayer, start: int, stop: int) -> PlainLayer:
         scales = layer.scales[_blocks(start, stop)]
     elif kind == "tensor":
         scales = layer.scales
-    zeros = None if layer.zeros is None else layer.zeros[start:stop]
-    return replace(layer, codes=layer.codes[start:stop], scales=scales, zeros=zeros)
+    parts = {name: part[start:stop] for name in _BY_ROW if (part := getattr(layer, name)) is not None}
+    return replace(layer, codes=layer.codes[start:stop], scales=scales, **parts)
 
 
 def cut_columns(layer: PlainLayer, start: int, stop: int) -> PlainLayer:
@@ -31,7 +35,7 @@ def cut_columns(layer: PlainLayer, start: int, stop: int) -> PlainLayer:
     layer = replace(layer, codes=layer.codes[:, start:stop])
     if format.options.get("weight_scale") == "block":
         return replace(layer, scales=layer.scales[:, _blocks(start, stop)])
-    if layer.zeros is None or format.group_size is None:
+    if not format.options.get("group_size"):
         return layer
 
     if layer.g_idx is None:
@@ -58,8 +62,9 @@ def join_rows(layers: Sequence[PlainLayer]) -> PlainLayer:
         _check_joinable(f"weights[{index}]", layer, first, last=index == len(layers) - 1)
     format = first.format
     scales = [layer.scales for layer in layers]
-    zeros = [layer.zeros for layer in layers if layer.zeros is not None]
-    if zeros:
+    names = [name for name in _BY_ROW if getattr(first, name) is not None]
+    parts: dict[str, Any] = {name: torch.cat([getattr(layer, name) for layer in layers]) for name in names}
+    if scheme_of(format).zero_points:
         format = as_format(format, scale_bits=max(layer.format.scale_bits for layer in layers))
     if format.options.get("weight_scale") == "tensor":
         if all(torch.equal(scale, first.scales) for scale in scales):
@@ -68,9 +73,7 @@ def join_rows(layers: Sequence[PlainLayer]) -> PlainLayer:
             format = as_format(format, weight_scale="row")
             scales = [layer.scales.expand(len(layer.codes)) for layer in layers]
     codes = torch.cat([layer.codes.view(torch.uint8) for layer in layers]).view(first.codes.dtype)
-    return replace(
-        first, format=format, codes=codes, scales=torch.cat(scales), zeros=torch.cat(zeros) if zeros else None
-    )
+    return replace(first, format=format, codes=codes, scales=torch.cat(scales), **parts)
 
 
 def _check_joinable(name: str, layer: PlainLayer, first: PlainLayer, *, last: bool) -> None:
@@ -86,11 +89,11 @@ def _check_joinable(name: str, layer: PlainLayer, first: PlainLayer, *, last: bo
     for part, tensor in vars(layer.coding).items() if layer.coding else ():
         if not torch.equal(tensor, getattr(first.coding, part)):
             raise ArgumentError(f"{name} must have the same {part} as weights[0]; got different values")
-    for part, meaning in (("g_idx", "act-order"), ("input_scale", "static input scale")):
+    for part, meaning in _SHARED.items():
         own, wanted = getattr(layer, part), getattr(first, part)
         if own is not wanted and (own is None or wanted is None or not torch.equal(own, wanted)):
             raise ArgumentError(f"{name} must have the same {meaning} ({part}) as weights[0]; got another")
 
 
 def _widened(format: Format) -> Format:
-    return as_format(format, scale_bits=32) if scheme_of(format).scale_rule == "groups" else format
+    return as_format(format, scale_bits=32) if scheme_of(format).zero_points else format

@@ -73,6 +73,8 @@ class Weight:
         *,
         g_idx: torch.Tensor | None = None,
         input_scale: torch.Tensor | float | None = None,
+        levels: torch.Tensor | None = None,
+        global_scale: torch.Tensor | float | None = None,
         codebook: torch.Tensor | None = None,
         step: float | None = None,
         activation_codebook: torch.Tensor | None = None,
@@ -86,9 +88,10 @@ class Weight:
 
         wNa16 takes `scales` and `zeros` as [N, groups]. Given a scheme's name and no `scale_bits`, it picks
         32 if the values need it. `g_idx` gives each column's group, where that is not k // group_size.
-        `input_scale` is a static scale for 8-bit activations. The keywords from `codebook` to `boundaries`
-        are w4a4's: the activation's codebook defaults to the weight's, the boundaries to its midpoints, and
-        the rest to `quantize`'s.
+        `input_scale` is a static scale for 8-bit activations. `levels` replaces the 16 values of nf4 or fp4.
+        `global_scale` divides nvfp4's weights. The keywords from `codebook` to `boundaries` are w4a4's: the
+        activation's codebook defaults to the weight's, the boundaries to its midpoints, and the rest to
+        `quantize`'s.
         """
         fixed = isinstance(format, Format) or "scale_bits" in options
         if isinstance(codes, torch.Tensor):
@@ -96,6 +99,8 @@ class Weight:
         extras = {
             "g_idx": g_idx,
             "input_scale": input_scale,
+            "levels": levels,
+            "global_scale": global_scale,
             "codebook": codebook,
             "step": step,
             "activation_codebook": activation_codebook,
@@ -157,7 +162,7 @@ class Weight:
     def shard(self, dim: int, start: int, stop: int) -> Weight:
         """A copy of rows (`dim` 0) or columns (`dim` 1) `start:stop`, with exactly their values.
 
-        A cut through wNa16 groups may give a smaller `group_size`. A cut that cannot be exact is refused.
+        A cut through groups may give a smaller `group_size`. A cut that cannot be exact is refused.
         """
         dim = checked_size("dim", dim, -2, 1) % 2
         start = checked_size("start", start, 0, self.shape[dim] - 1)

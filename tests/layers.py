@@ -1,5 +1,6 @@
 """Formats and random unpacked layers for the tests of the PyTorch side."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
@@ -7,7 +8,7 @@ from hypothesis import strategies as st
 from safetensors import safe_open
 
 from kgen import Weight, reference
-from kgen.codes import checked_coding
+from kgen.coding import checked_coding
 from kgen.formats import SCHEMES, Format, as_format, scheme_of
 from kgen.plain import PlainLayer, code_dtype, scales_shape
 
@@ -19,6 +20,7 @@ FORMATS = [
     Format("w3a16", group_size=64, scale_bits=32),
     Format("w4a16", group_size=None),
     Format("w8a16", group_size=32, scale_bits=32),
+    Format("nf4", group_size=32),
     Format("fp8", weight_scale="row", activation_scale="token"),
     Format("fp8", weight_scale="tensor", ue8m0=True),
 ]
@@ -37,23 +39,32 @@ def random_layer(format, n, k, seed=0):
     shape = scales_shape(format, n, k)
     scales = (torch.rand(shape, generator=generator) + 0.5) / count
     zeros = coding = None
-    if scheme_of(format).scale_rule == "groups":
+    if scheme_of(format).zero_points:
         most = count if format.scale_bits == 32 else min(count, 255)
         zeros = torch.randint(most + 1, shape, generator=generator, dtype=torch.int16)
         zeros = zeros.fill_(count // 2) if format.symmetric else zeros
         scales = scales if format.scale_bits == 32 else scales.half().float()
     if format.scheme == "w4a4":
         coding = checked_coding(format, k, codes.device)
-    return PlainLayer(format, codes.to(dtype), scales, zeros, coding)
+    layer = PlainLayer(format, codes.to(dtype), scales, zeros, coding)
+    if format.scheme == "mxfp4":
+        return replace(layer, scales=torch.randint(-9, -3, shape, generator=generator).float().exp2())
+    if format.scheme == "nvfp4":
+        stored = torch.randint(127, shape, generator=generator, dtype=torch.uint8).view(torch.float8_e4m3fn)
+        return replace(
+            layer, scales=stored.float(), global_scale=torch.rand(n, generator=generator) * 99 + 2000
+        )
+    return replace(layer, levels=torch.tensor(levels)) if (levels := scheme_of(format).levels) else layer
 
 
 def same_layer(a, b):
     def parts(layer):
         coding = list(vars(layer.coding).values()) if layer.coding else []
+        optional = layer.zeros, layer.g_idx, layer.input_scale, layer.levels, layer.global_scale
         return [
             layer.codes.view(torch.uint8),
             layer.scales,
-            *(part for part in (layer.zeros, layer.g_idx, layer.input_scale) if part is not None),
+            *(part for part in optional if part is not None),
             *coding,
         ]
 

@@ -18,6 +18,8 @@ def read_code(row, scheme, k):
     block, within = divmod(k, scheme.block_k)
     field, position = divmod(within, 64 // size)
     word, slot = divmod(position, 4 // size)
+    if scheme.decoder == "table":
+        return row[block * 64 + 4 * word + field] >> 4 * slot & 15
 
     def bits_at(segment, bit, count):
         start = block * scheme.block_bytes + 64 * segment + 4 * word
@@ -36,6 +38,7 @@ def test_codes_sit_where_kernels_look_and_padding_is_zero(format):
     packed = packing.pack(layer)["codes"]
     assert packed.shape == (2, scheme.row_bytes(k))
     stored = layer.codes + (1 << format.bits - 1) if scheme.decoder == "signed" else layer.codes
+    stored = stored % 8 * 2 + stored // 8 if scheme.decoder == "e2m1" else stored
     row, padded = bytes(packed[1].tolist()), round_up(k, scheme.block_k)
     expected = stored[1].view(torch.uint8).tolist() + [0] * (padded - k)
     assert [read_code(row, scheme, i) for i in range(padded)] == expected

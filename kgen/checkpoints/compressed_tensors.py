@@ -1,4 +1,4 @@
-"""compressed-tensors files, from llm-compressor: packed integers, int8 and FP8."""
+"""compressed-tensors files, from llm-compressor: packed integers, int8, FP8 and FP4."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _FIRST_DENSE_VERSION = (0, 18)  # before it, no 3-bit code crossed a word
 _NAMES = (
     *("weight", "weight_packed", "weight_shape", "weight_scale", "weight_zero_point", "weight_g_idx"),
-    *("input_scale", "input_zero_point"),
+    *("weight_global_scale", "input_scale", "input_zero_point", "input_global_scale"),
 )
 
 
@@ -124,6 +124,29 @@ class FloatLayout(Layout):
         return stored.weight(self.format, codes, scales, input_scale=_input_scale(stored, self.static))
 
 
+@dataclass(frozen=True)
+class Float4Layout(Layout):
+    act_order: bool
+
+    names: ClassVar = _NAMES
+
+    @property
+    def reorders(self) -> bool:
+        return self.act_order
+
+    def weight(self, stored: Stored) -> Weight:
+        pairs, size = stored.take("weight_packed", "uint8", None, None), self.format.group_size
+        n, k = len(pairs), 2 * pairs.shape[1]
+        has_global = self.format.scheme == "nvfp4"
+        scales = stored.take("weight_scale", "e4m3" if has_global else "e8m0", n, ceil_div(k, size))
+        global_scale = stored.scalar("weight_global_scale") if has_global else None
+        if "input_global_scale" in stored:  # it sets the range of FP4 activations, and changes no value
+            stored.scalar("input_global_scale")
+        g_idx = stored.group_index("weight_g_idx", k, size, self.act_order)
+        codes = stored.fields(pairs, 4, k)
+        return stored.weight(self.format, codes, scales, g_idx=g_idx, global_scale=global_scale)
+
+
 def _input_scale(stored: Stored, static: bool) -> torch.Tensor | None:
     if static and "input_zero_point" in stored and stored.scalar("input_zero_point", "int8").any():
         raise ArgumentError("input_zero_point must be zero, since the config says that inputs are symmetric")
@@ -134,10 +157,13 @@ def _layout(group: Settings, whole: Settings) -> Layout:
     weights, inputs = group.inner("weights"), group.inner("input_activations")
     holder = group if "format" in group.values else whole
     kind, bits = weights.choice("type", ["int", "float"], "int"), weights.get("num_bits", int)
-    if (kind, bits) == ("float", 4):
-        raise holder.unsupported("format", "kgen has no FP4 scheme")
     group.refuse("output_activations", "kgen does not quantize a layer's output")
     weights.refuse("dynamic", "weights need stored scales")
+    if (kind, bits) == ("float", 4):  # whatever the file asks for, its activations stay 16-bit
+        format = Format(holder.choice("format", ["mxfp4-pack-quantized", "nvfp4-pack-quantized"])[:5])
+        weights.choice("group_size", [format.group_size])
+        weights.choice("symmetric", [True], True)
+        return Float4Layout(format, _scatters_groups(weights))
     static = bool(inputs.values) and _inputs_are_static(inputs, kind)
     if kind == "float":
         holder.choice("format", ["float-quantized", "naive-quantized"])

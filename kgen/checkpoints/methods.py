@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from kgen.checkpoints.awq import Awq
 from kgen.checkpoints.bitnet import Bitnet
 from kgen.checkpoints.bitnet_gpu import BitnetGpu
+from kgen.checkpoints.bitsandbytes import Bitsandbytes
 from kgen.checkpoints.compressed_tensors import CompressedTensors
 from kgen.checkpoints.fp8 import Fp8
 from kgen.checkpoints.gptq import Gptq
@@ -21,6 +22,7 @@ _METHODS: dict[str, Callable[[Settings], Method]] = {
     "compressed-tensors": CompressedTensors,
     "fp8": Fp8,
     "bitnet": Bitnet,
+    "bitsandbytes": Bitsandbytes,
     "orbitquant": Orbitquant,
 }
 

@@ -7,21 +7,23 @@ from typing import Any
 
 import torch
 
-from kgen.checks import FLOATS, check_range, checked_tensor, refuse_capture
+from kgen.checks import FLOATS, INTEGERS, check_range, checked_tensor, refuse_capture
 from kgen.codes import checked_layer, with_fitting_scale_bits
 from kgen.errors import ArgumentError, ArgumentTypeError
 from kgen.formats import MAX_K, MAX_N, Format, ceil_div, checked_size
+from kgen.microscales import UE8M0, powers_of_two
 from kgen.saved import from_bit_stream
 from kgen.weight import Weight
 
 _TYPES = {
     "float": FLOATS,
     "e4m3": (torch.float8_e4m3fn,),
-    "e8m0": (torch.uint8, getattr(torch, "float8_e8m0fnu", torch.uint8)),
+    "e8m0": UE8M0,
     "index": (torch.int32, torch.int64),
     "int32": (torch.int32,),
     "int8": (torch.int8,),
     "uint8": (torch.uint8,),
+    "any": (*FLOATS, *INTEGERS),
 }
 
 
@@ -59,6 +61,13 @@ class Stored:
                 f"got {list(tensor.shape)}"
             )
         return tensor
+
+    def take_bytes(self, name: str, count: int) -> torch.Tensor:
+        """A tensor whose shape and type only hold its bytes."""
+        found = self._typed(name, "any").flatten().contiguous().view(torch.uint8)
+        if len(found) != count:
+            raise ArgumentError(f"{name} must hold {count} bytes, to agree with its shape; got {len(found)}")
+        return found
 
     def scalar(self, name: str, kind: str = "float") -> torch.Tensor:
         tensor = self._typed(name, kind)
@@ -116,10 +125,7 @@ class Stored:
         stream = words.contiguous().flatten().view(torch.uint8).view(len(words), -1)
         return from_bit_stream(stream, bits, count)
 
-    @staticmethod
-    def powers_of_two(exponents: torch.Tensor) -> torch.Tensor:
-        """float32, from UE8M0 bytes. Byte 0 is a subnormal, and byte 255 is not finite."""
-        return (exponents.view(torch.uint8).int() << 23).clamp_min(1 << 22).view(torch.float32)
+    powers_of_two = staticmethod(powers_of_two)
 
     def weight(
         self,

@@ -41,7 +41,7 @@ class Weights(NamedTuple):
 def weights(
     codes: torch.Tensor,
     scales: torch.Tensor | None,
-    codebooks: tuple[torch.Tensor, torch.Tensor] | None = None,
+    codebooks: tuple[torch.Tensor | None, ...] = (),
     steps: torch.Tensor | float = 1.0,
     *,
     groups: torch.Tensor | None = None,
@@ -49,15 +49,15 @@ def weights(
 ) -> Weights:
     """`codes` is contiguous, and aligned as the layer's storage says; codebooks are 16-byte aligned.
 
-    `steps` holds the weight's and the token's step, or is their product. `settled` promises that no
-    kernel that may still be running writes any of these tensors, so that they can be read early.
+    `codebooks` and `steps` hold the weight's and then the token's, or `steps` is their product. `settled`
+    promises that no kernel that may still be running writes these tensors, so that they can be read early.
     """
     address = codes.data_ptr()
-    own, token = (codebooks[0].data_ptr(), codebooks[1].data_ptr()) if codebooks else (0, 0)
+    own, token = (0 if book is None else book.data_ptr() for book in (*codebooks, None, None)[:2])
     steps_address, step = (steps.data_ptr(), 0.0) if isinstance(steps, torch.Tensor) else (0, steps)
     scaling = 0 if groups is None else groups.data_ptr(), strided(scales)
     packed = _WEIGHTS.pack(address, *scaling, own, token, steps_address, step, settled)
-    return Weights(packed, address, token, (codes, scales, groups, *(codebooks or ())))
+    return Weights(packed, address, token, (codes, scales, groups, *codebooks))
 
 
 def aligned_rows(x: torch.Tensor, m: int, width: int) -> tuple[torch.Tensor, int, int]:

@@ -58,10 +58,10 @@ class Binding:
         self._preparers: dict[torch.dtype, Prepare] = {}
         if gpu:
             tensors = w._tensors
-            codebooks = (tensors["codebooks"][0], tensors["codebooks"][1]) if kind == "codebook" else None
+            codebooks = tensors["codebooks"] if kind == "codebook" else [tensors.get("levels")]
             steps, groups = tensors.get("steps", 1.0), tensors.get("groups")
             self._weights = arguments.weights(
-                tensors["codes"], tensors["scales"], codebooks, steps, groups=groups, settled=True
+                tensors["codes"], tensors["scales"], tuple(codebooks), steps, groups=groups, settled=True
             )
 
     def linear(

@@ -21,7 +21,15 @@ Counts = dict[str, float]
 
 _CLUSTER_REACH = {3: 0.89, 4: 0.91, 6: 0.78}  # the share of an H200's SMs that clusters of a size can fill
 _CYCLES = 1750  # in a microsecond
-_DECODE_INSTRUCTIONS = {"bytes": 1.0, "signed": 2.5, "codebook": 7.0, "unsigned": 4.5}  # an operand register
+# For one operand register.
+_DECODE_INSTRUCTIONS = {
+    "bytes": 1.0,
+    "signed": 2.5,
+    "codebook": 7.0,
+    "unsigned": 4.5,
+    "e2m1": 5.5,
+    "table": 7.5,
+}
 
 
 def counts(spec: Spec, m: int, sms: int) -> tuple[Counts, Counts]:

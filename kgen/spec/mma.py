@@ -81,7 +81,7 @@ class MmaSpec(GemmSpec):
         runs = ceil_div(layer.scheme.block_k, layer.group_k) if layer.group_k else 0
         row_words = layer.scheme.block_bytes // 16 + runs * layer.group_bytes // 4
         # ptxas starts to decode a whole block at once, so that it can reload its registers sooner.
-        started = 2.5 if layer.scheme.decoder == "codebook" else 0.75 if layer.group_k else 0
+        started = 2.5 if layer.scheme.decoder in ("codebook", "table") else 0.75 if layer.group_k else 0
         gathering = {"bytes": self.depth + 3, "bitnet": 2}.get(layer.storage, 0)  # narrow loads' addresses
         ring = int((self.depth + started + gathering) * 2 * self.row_tiles * row_words)
         sums = 4 * self.row_tiles * octets * (2 if layer.group_k else 1)

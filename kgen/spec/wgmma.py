@@ -87,9 +87,7 @@ class _Wgmma(GemmSpec):
     @property
     def stage_groups(self) -> int:
         layer = self.layer
-        return (
-            ceil_div(self.blocks * layer.scheme.block_k, layer.group_k) if layer.scale_rule == "groups" else 0
-        )
+        return ceil_div(self.blocks * layer.scheme.block_k, layer.group_k) if layer.scheme.grouped else 0
 
     @property
     def step_scales(self) -> int:
@@ -234,7 +232,8 @@ class WgmmaRsSpec(_Wgmma):
     @property
     def registers(self) -> int:
         tile = self.columns // 2 + 16 * self.batch_fields + self.layer.scheme.block_bytes // 8
-        return 32 + self.row_tiles * (tile + 2 * self.layer.group_bytes)
+        base = 32 + 12 * (self.layer.scheme.decoder == "table")
+        return base + self.row_tiles * (tile + 2 * self.layer.group_bytes)
 
     def fault(self) -> str | None:
         if self.layer.scheme.decoder == "bytes":

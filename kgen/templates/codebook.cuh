@@ -1,7 +1,8 @@
-// Sixteen int8 values in four registers.
+// Sixteen bytes in four registers.
 struct Codebook {
   Chunk table;
 
+  DEVICE explicit Codebook(Chunk table) : table(table) {}
   // If ptxas saw that all lanes hold the same table, it would copy it from a uniform register for each prmt.
   DEVICE explicit Codebook(const i8* entries)
       : table(reinterpret_cast<const Chunk*>(entries)[ptx::opaque_zero()]) {}

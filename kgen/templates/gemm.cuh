@@ -16,7 +16,8 @@ constexpr int WEIGHT_ROW_BYTES = {{ layer.weight_row_bytes }};
 constexpr int TOKEN_ROW_BYTES = {{ layer.operand_row_bytes }};
 constexpr bool WEIGHTS_ALIGNED = {{ layer.weights_aligned }};
 
-constexpr int GROUP_K = {{ layer.group_k }};  // weights that share a scale; 0 where the epilogue scales alone
+constexpr int GROUP_K = {{ layer.group_k }};  // weights that share a Group; 0 where the epilogue scales alone
+constexpr bool PROMOTED = {{ layer.promoted }};  // a group's sum needs scaling, unless its operands have been
 constexpr int GROUPS = {{ layer.groups }};
 constexpr bool TOKENS_SCALED = {{ layer.tokens_scaled }};  // by one scale a token, in the epilogue
 constexpr bool TOKENS_GROUPED = {{ layer.tokens_grouped }};  // or by one for each group
@@ -64,6 +65,9 @@ DEVICE u32 group_at(u32 block, u32 k) {
   const u32 group = (block * BLOCK_K + k) / larger(GROUP_K, 1);
   return group < GROUPS ? group : GROUPS - 1;
 }
+
+// What a Group holds for the first or the second 32 bytes of a field, if a scale rule tells them apart.
+template <class AnyGroup> DEVICE AnyGroup in_half(AnyGroup group, int) { return group; }
 
 {% include "scales/" ~ layer.scale_rule ~ ".cuh" %}
 

@@ -94,8 +94,10 @@ DEVICE void multiply_field(Sums& sums, const BlockWords& w, const Decoder& decod
     for (int tile = 0; tile < ROW_TILES; ++tile) {
       u32 a[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i)
-        a[i] = w.rows[tile][i % 2].operand(decode, field, word + i / 2, w.groups[tile][i % 2][field / RUN_FIELDS]);
+      for (int i = 0; i < 4; ++i) {
+        const Group group = in_half(w.groups[tile][i % 2][field / RUN_FIELDS], threadIdx.x % 4 / 2);
+        a[i] = w.rows[tile][i % 2].operand(decode, field, word + i / 2, group);
+      }
 #pragma unroll
       for (int octet = 0; octet < OCTETS; ++octet)
         ptx::mma<Operand>(sums[tile][octet], a, b[octet].words[word], b[octet].words[word + 1]);
@@ -182,8 +184,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.resident }})
         Sums partial = {};
 #pragma unroll
         for (int field = run * RUN_FIELDS; field < (run + 1) * RUN_FIELDS; ++field)
-          multiply_field(GROUP_K ? partial : sums, ring[d], decode, field, tokens, offset);
-        if (GROUP_K) promote(p, s, sums, partial, ring[d], run, group_at(block, run * RUN_K), rows);
+          multiply_field(PROMOTED ? partial : sums, ring[d], decode, field, tokens, offset);
+        if (PROMOTED) promote(p, s, sums, partial, ring[d], run, group_at(block, run * RUN_K), rows);
       }
       if (ROUNDS > DEPTH) ring[d].fetch(p, lane, block + DEPTH * WARPS_K);
     }

@@ -18,9 +18,9 @@ gptq_v2_w4_g128_asym gptq_w2_g128_asym gptq_w2_g128_sym gptq_w3_g128_asym gptq_w
 gptq_w3_g128_zero0_gptqmodel gptq_w3_g32_descact gptq_w4_channel_asym gptq_w4_g128_asym gptq_w4_g128_descact
 gptq_w4_g128_ragged_k gptq_w4_g128_sym gptq_w4_g128_zero0_autogptq gptq_w4_g128_zero0_gptqmodel
 gptq_w4_g32_asym_bias gptq_w8_channel_sym gptq_w8_g128_asym gptq_w8_g128_sym orbitquant_w4a4
+bnb_fp4 bnb_nf4 bnb_nf4_double ct_mxfp4 ct_mxfp4a16 ct_nvfp4 ct_nvfp4a16
 """
 NAMES = _READABLE.split()
-UNSUPPORTED = ["bnb_fp4", "bnb_nf4", "bnb_nf4_double", "ct_mxfp4", "ct_mxfp4a16", "ct_nvfp4", "ct_nvfp4a16"]
 
 
 def opened(fixtures, name, device="cpu"):

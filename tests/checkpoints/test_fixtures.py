@@ -7,7 +7,7 @@ import kgen
 from kgen import reference
 from kgen.checkpoints.methods import method_of
 from kgen.checkpoints.reader import Reader
-from tests.checkpoints.files import NAMES, UNSUPPORTED, opened
+from tests.checkpoints.files import NAMES, opened
 from tests.layers import assert_matches_reference, normal, relative_error, same_layer
 
 # What quantizing normal tokens costs: about 2^-7 in int8, 2^-5 in e4m3 and a tenth in four bits.
@@ -16,7 +16,7 @@ TOKEN_ERRORS = {"w2a8": 0.015, "w8a8": 0.015, "fp8": 0.04, "w4a4": 0.12}
 
 def test_no_layer_fixture_is_left_out(fixtures):
     found = {folder.name for folder in (fixtures / "checkpoints").iterdir()}
-    assert {name for name in found if not name.startswith("llama")} == {*NAMES, *UNSUPPORTED}
+    assert {name for name in found if not name.startswith("llama")} == set(NAMES)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -72,13 +72,6 @@ def test_three_bit_codes_that_cross_words_reach_the_output(fixtures, device, nam
     x = torch.eye(384, dtype=torch.float16)[columns].to(device)
     y = kgen.linear(x, kgen.from_checkpoint(file.tensors, file.config))
     assert torch.equal(y.cpu().to(file.weight.dtype), file.weight[:, columns].T)
-
-
-@pytest.mark.parametrize("name", UNSUPPORTED)
-def test_fp4_and_bitsandbytes_are_refused(fixtures, name):
-    file = opened(fixtures, name)
-    with pytest.raises(kgen.KgenError, match="(fp4-pack-quantized|bitsandbytes)' is not supported"):
-        kgen.from_checkpoint(file.tensors, file.config)
 
 
 def test_a_weight_shares_no_memory_with_the_file(fixtures):

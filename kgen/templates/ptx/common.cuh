@@ -89,6 +89,13 @@ template <class T> DEVICE u32 pack(float low, float high) {
   }
   return d;
 }
+// The low or the high half of x, in both halves. ptxas folds this into the fma2 that takes it.
+DEVICE u32 twice(u32 x, int half) {
+  u16 halves[2];
+  asm("mov.b32 { %0, %1 }, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(x));
+  asm("mov.b32 %0, { %1, %1 };" : "=r"(x) : "h"(halves[half]));
+  return x;
+}
 // a * b + c on two 16-bit floats at once. It is the only bf16 arithmetic that sm_80 has.
 template <class T> DEVICE u32 fma2(u32 a, u32 b, u32 c) {
   u32 d;

@@ -52,7 +52,7 @@ struct Mainloop {
       for (int tile = 0; tile < ROW_TILES; ++tile)
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
-          const Group group = groups[tile][i % 2];
+          const Group group = in_half(groups[tile][i % 2], i / 4);
           const u32 operand = decode(words[tile][i / 4][i % 4], (field + f) % FIELDS, group);
           a[tile][2 * f + i / 4][i % 4] = scale_operand(operand, group);
         }

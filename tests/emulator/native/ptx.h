@@ -28,6 +28,7 @@ template <int COUNT> WRAPPER void claim_registers() {}
 WRAPPER bool elect() { return emu::sync_warp(), threadIdx.x % 32 == 0; }
 WRAPPER int opaque_zero() { return 0; }
 WRAPPER u32 high_half(u32 x) { return x >> 16; }
+WRAPPER u32 twice(u32 x, int half) { return (x >> 16 * half & 0xFFFF) * 0x10001; }
 WRAPPER u32 as_bits(float x) { return __builtin_bit_cast(u32, x); }
 WRAPPER float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 WRAPPER float to_float(float x) { return x; }

@@ -1,0 +1,14 @@
+// Each weight row has a Group for each GROUP_K weights, stored as [GROUPS][GROUP_PITCH].
+// A factor for each row is left to the epilogue, so that scaled weights stay within fp16's range.
+constexpr int GROUP_PITCH = ceil_div(N, 4) * 4;
+
+DEVICE Group fetch_group(const Params& p, int channel, u32 group) {
+  return (reinterpret_cast<const Group*>(p.w.groups) + channel)[u64(group) * GROUP_PITCH];
+}
+
+struct Finish {
+  static constexpr bool CHANNELS_SCALED = true;
+  static DEVICE int scale_index(int channel) { return channel; }
+  DEVICE explicit Finish(const Params&) {}
+  DEVICE float operator()(float sum, float, float channel) const { return sum * channel; }
+};
