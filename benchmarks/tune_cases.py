@@ -5,14 +5,20 @@ from __future__ import annotations
 import argparse
 import re
 import sys
+from dataclasses import replace
 from pathlib import Path
 
-from suite import CASES
+from suite import CASES, Case
 
 from kgen.formats import Format
 from kgen.layer import Layer
 from kgen.program import HOPPER
 from kgen.tuning.search import problems_for, tune
+
+
+def borrows(case: Case) -> bool:
+    """Whether a drop-in serves the case with kernels that differ much from a Weight's."""
+    return case.suite in ("orbit", "infini", "deepseek") and case.m <= 16
 
 
 def main() -> int:
@@ -24,6 +30,9 @@ def main() -> int:
     args = parser.parse_args()
     cases = [case for case in CASES if re.search(args.only, ",".join(map(str, case)))]
     layers = [(Layer(Format(case.scheme), case.n, case.k, HOPPER), case.m) for case in cases]
+    layers += [
+        (replace(layer, storage="rows"), m) for (layer, m), case in zip(layers, cases) if borrows(case)
+    ]
     problems = [problem for layer, m in layers for problem in problems_for(layer, m)]
     return tune(list(dict.fromkeys(problems)), args.table, args.budget, args.jobs)
 

@@ -60,15 +60,15 @@ def _check_gemm(spec: Spec, device: torch.device, seed: int, crowd: bool) -> str
         tokens = min(2 * gpu.sm_count * spec.tokens + 3, _CROWD_VALUES // spec.layer.k)
         runs.append((Gemm(gpu, spec), tokens))
     trial = Trial(spec, max(m for _, m in runs), Dice(seed, device), device)
-    sums = trial.expected()
-    slack = sums.square().mean().sqrt() * _SLACK.get(spec.layer.operand, 0)
+    slack = trial.sums.square().mean().sqrt() * _SLACK.get(spec.layer.operand, 0)
     for turn, (gemm, m) in enumerate(runs):
-        out, bias = trial.run(gemm, m, turn), trial.bias(turn)
-        y, expected = out.matrix, sums[:m] if bias is None else sums[:m] + bias
+        out, expected = trial.run(gemm, m, turn), trial.expected(m, turn)
+        y = out.matrix
         if spec.layer.operand == "i8":
             wrong = _differing_bits(y, expected.to(y.dtype))
         else:
             wrong = ~((y - expected).abs() <= slack + expected.abs() * torch.finfo(y.dtype).eps / 2)
+        wrong = torch.where(expected.isnan(), ~y.isnan(), wrong)  # the poison is NaN
         if wrong.any() | ~out.margins_intact():
             return (
                 f"at M = {m}, {_first_wrong('outputs', wrong, y, expected) or 'it wrote outside its output'}"

@@ -9,9 +9,10 @@ from kgen.spec import MmaSpec, Spec
 
 N_EDGES = ("under", "at", "over")
 K_EDGES = ("short", "whole", "long", "ring")
+EXPERTS = 5
 
 _LONGEST_K = 16384  # keeps a check to a few milliseconds on a GPU, and to about a second emulated
-_BAND_TOKENS = 2048  # tile_at, in templates/gemm.cuh, turns a corner here
+_BAND_TOKENS = 2048  # corner_at, in templates/gemm.cuh, turns a corner here
 
 
 def _resized(spec: Spec, n: int, k: int) -> Spec:

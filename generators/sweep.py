@@ -16,11 +16,11 @@ from typing import Any
 
 from generators.case import Case
 from generators.sampling import covering
-from generators.shapes import K_EDGES, N_EDGES, shaped
+from generators.shapes import EXPERTS, K_EDGES, N_EDGES, shaped
 from kgen import space
 from kgen.errors import KgenError
 from kgen.formats import SCHEMES, Format
-from kgen.layer import FLOAT_BYTES, Layer
+from kgen.layer import FLOAT_BYTES, ROUTINGS, Layer
 from kgen.preparations import gatherer_of, quantizer_of
 from kgen.spec import Spec
 
@@ -49,6 +49,8 @@ def _borrowed(layer: Layer) -> Iterator[Layer]:
         heights = {layer.scale_rows, 1 if layer.scale_rule == "blocks" else layer.scale_rows}
         for storage, scale_rows in product(("rows", "bytes"), sorted(heights)):
             yield replace(layer, storage=storage, scale_rows=scale_rows)
+    if format == Format("fp8"):
+        yield from (replace(layer, experts=EXPERTS, routing=routing) for routing in ROUTINGS[1:])
     if format.scheme == "w2a8" and layer.n % 16 == 0:
         yield replace(layer, storage="bitnet")
     if format.options.get("scale_bits") == 32 and layer.out_dtype == "f32":
@@ -59,7 +61,7 @@ def _layers(scheme: str, arch: str) -> Iterator[Layer]:
     for format, shape, dtype, out_dtype in product(_formats(scheme), _HOME_SHAPES, FLOAT_BYTES, FLOAT_BYTES):
         with suppress(KgenError):
             layer = Layer(format, *shape, arch, dtype, out_dtype)
-            yield from (layer, *_borrowed(layer))
+            yield from (layer, replace(layer, experts=EXPERTS), *_borrowed(layer))
 
 
 def _layer_options(layer: Layer) -> Options:
@@ -69,6 +71,7 @@ def _layer_options(layer: Layer) -> Options:
         "dtype": layer.dtype,
         "out_dtype": layer.out_dtype,
         "form": (layer.storage, layer.scale_rows, layer.exact),
+        "schedule": layer.schedule,
     }
 
 

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import cached_property
 
 import torch
 
 from generators.data import Dice, Guarded, laid_out, random_tokens, random_weights
+from generators.routes import routed
 from kgen import packing, reference
 from kgen.activation import Activation
 from kgen.compat.bitnet import convert_weight_int8_to_int2
-from kgen.plain import in_groups
+from kgen.plain import PlainLayer, in_groups
 from kgen.runtime import arguments
-from kgen.runtime.binding import bound
+from kgen.runtime.binding import ExpertBinding, bound
 from kgen.runtime.gemm import TORCH_TYPES, Gemm
 from kgen.spec import Spec
+from kgen.stacking import stacked
 from kgen.weight import Weight
 
 
@@ -25,10 +28,16 @@ class Trial:
         layer = self._layer = spec.layer
         self._spec, self._device = spec, device
         self._plain = random_weights(dice, layer)
+        shared = {"coding": self._plain.coding, "levels": self._plain.levels}
+        others = [replace(random_weights(dice, layer), **shared) for _ in range(1, layer.experts)]
+        self._plains = [self._plain, *others]
         self._floats = random_tokens(dice, layer, most_tokens)
-        self._bias = dice.normal(layer.n)
+        self._bias = dice.normal(len(self._plains), layer.n)
         self._quantized = self._quantize(dice) if layer.preparation else None
-        self._weight = Weight._from_plain(self._plain).to(device) if layer.storage == "packed" else None
+        self._weight = None
+        if layer.storage == "packed" and layer.routing == "offsets":
+            weight = Weight._from_experts(self._plains) if layer.experts else Weight._from_plain(self._plain)
+            self._weight = weight.to(device)
         self._borrowed = None if self._weight else self._borrow()
 
     def _quantize(self, dice: Dice) -> Activation:
@@ -41,23 +50,39 @@ class Trial:
     def _borrow(self) -> arguments.Weights:
         """The weights as a drop-in's caller holds them."""
         layer = self._layer
-        tensors = {name: tensor.to(self._device) for name, tensor in packing.pack(self._plain).items()}
+        packed = stacked([*map(packing.pack, self._plains)]) if layer.experts else packing.pack(self._plain)
+        tensors = {name: tensor.to(self._device) for name, tensor in packed.items()}
         if layer.storage == "bitnet":
             codes = convert_weight_int8_to_int2(self._plain.codes).to(self._device)
             return arguments.weights(codes, tensors["scales"][: len(layer.part_starts) + 1].clone())
-        rows, skew = tensors["codes"][:, : layer.weight_row_bytes], int(layer.storage == "bytes")
+        rows, skew = tensors["codes"][..., : layer.weight_row_bytes], int(layer.storage == "bytes")
         codes = rows.new_empty(rows.numel() + skew)[skew:].view(rows.shape).copy_(rows)
         codebooks = tuple(tensors.get("codebooks", ()))
-        weights = arguments.weights(codes, tensors["scales"], codebooks, tensors.get("steps", 1.0))
+        steps = tensors.get("steps", 1.0)
+        weights = arguments.weights(codes, tensors["scales"], codebooks, steps, by_expert=bool(layer.experts))
         return weights._replace(tensors=(*weights.tensors, *tensors.values()))
 
     def bias(self, turn: int) -> torch.Tensor | None:
         dtype = (torch.bfloat16, None, torch.float32, torch.float16)[turn % 4]
         return None if dtype is None else self._bias.to(dtype)
 
-    def expected(self) -> torch.Tensor:
-        """float32, before the bias, for all the tokens."""
-        x, plain = self._quantized, self._plain
+    @cached_property
+    def sums(self) -> torch.Tensor:
+        """float32, before the bias, for all the tokens through each expert."""
+        return torch.stack([self._sums(plain) for plain in self._plains])
+
+    def expected(self, m: int, turn: int) -> torch.Tensor:
+        """float32, with NaN in the rows that must not be written."""
+        sums, bias = self.sums[:, :m], self.bias(turn)
+        values = sums if bias is None else sums + bias[:, None]
+        if not self._layer.experts:
+            return values[0]
+        owners = routed(self._layer, m, turn)[1].to(values.device)
+        own = values[owners, torch.arange(m, device=values.device)]
+        return own.masked_fill(owners[:, None] < 0, torch.nan)
+
+    def _sums(self, plain: PlainLayer) -> torch.Tensor:
+        x = self._quantized
         if x is None or self._layer.storage != "bitnet":
             return reference.linear(x or self._floats, plain, out_dtype=torch.float32)
         unscaled = Activation(x.values, torch.ones_like(x.scales), x.format, torch.float32)
@@ -80,7 +105,8 @@ class Trial:
         layer, device, gaps = self._layer, self._device, turn % 2 == 1
         out = Guarded(m, layer.n, TORCH_TYPES[layer.out_dtype], device, gaps, spare_rows=self._spec.tokens)
         bias = self.bias(turn)
-        bias = None if bias is None else bias.to(device)
+        bias = None if bias is None else (bias if layer.experts else bias[0]).to(device)
+        routes = routed(layer, m, turn)[0].to(device) if layer.experts else None
         values, scales = self._floats, None
         if self._quantized and not gemm.takes_floats:
             values = self._quantized.values
@@ -88,7 +114,11 @@ class Trial:
         values = laid_out(values[:m].to(device), gaps)
         if self._weight:
             x = values if scales is None else Activation(values, scales, layer.format, self._floats.dtype)
-            bound(self._weight).linear(x, self._weight, bias, out.matrix, None, lambda gpu, floats: gemm)
+            w, binding = self._weight, bound(self._weight)
+            if isinstance(binding, ExpertBinding) and routes is not None:
+                binding.grouped_linear(x, w, routes, bias, None, out.matrix, None, lambda gpu, floats: gemm)
+            else:
+                binding.linear(x, w, bias, out.matrix, None, lambda gpu, floats: gemm)
         elif self._borrowed:
-            gemm(self._borrowed, values, scales, bias, out.matrix)
+            gemm(self._borrowed, values, scales, bias, out.matrix, routes)
         return out

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from kgen.models.pretrained import from_pretrained as from_pretrained
     from kgen.models.swap import quantize_model as quantize_model
     from kgen.nn import Linear as Linear
+    from kgen.ops import grouped_linear as grouped_linear
     from kgen.ops import linear as linear
     from kgen.ops import quantize_activation as quantize_activation
     from kgen.quantizers import quantize as quantize
@@ -37,6 +38,7 @@ _HOMES = {
     "from_checkpoint": "checkpoints.reader",
     "from_pretrained": "models.pretrained",
     "get_kernel": "runtime.kernel",
+    "grouped_linear": "ops",
     "linear": "ops",
     "quantize": "quantizers",
     "quantize_activation": "ops",

@@ -15,6 +15,7 @@ FP8_BLOCK = 128
 MAX_K = (1 << 17) - 1  # K products of two int8 values cannot overflow an int32
 MAX_N = 1 << 24
 MAX_M = 1 << 24
+MAX_EXPERTS = 2048
 
 
 @dataclass(frozen=True)
@@ -179,6 +180,12 @@ def hadamard_size(format: Format, k: int) -> int:
     if k % size:
         raise ArgumentError(f"block_size must divide K = {k}; got {size}")
     return size
+
+
+def checked_experts(name: str, experts: Any, n: int) -> int:
+    count = checked_size(name, experts, 1, MAX_EXPERTS)
+    checked_size(f"{name} times N", count * n, 1, MAX_N)
+    return count
 
 
 def checked_size(name: str, value: Any, least: int, most: int) -> int:

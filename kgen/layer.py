@@ -14,6 +14,7 @@ from kgen.formats import (
     Scheme,
     ceil_div,
     changed_options,
+    checked_experts,
     checked_size,
     group_bits,
     round_up,
@@ -31,6 +32,10 @@ STORAGES = (
     "bytes",  # row-major at any address
     "bitnet",  # BitNet's tiles, with its way of scaling
 )
+
+# How a launch says which tokens meet which expert: see templates/schedules. The drop-ins use the last two.
+ROUTINGS = ("offsets", "counts", "indices")
+INDEXED_TOKENS = 128  # under "indices", the expert changes only at multiples of this
 
 
 def float_name(argument: str, dtype: object) -> str:
@@ -53,7 +58,9 @@ class Layer:
     storage: str = "packed"
     part_starts: tuple[int, ...] = ()  # BitNet: the rows at which the next weight scale takes over
     scale_rows: int = FP8_BLOCK  # fp8: the weight rows that share a block's scale, 128 or 1
-    exact: bool = False  # wNa16: weights are never rounded to 16 bits, at some cost in speed
+    exact: bool = False  # the GPTQ drop-in's: weights are freshly packed, and never rounded to 16 bits
+    experts: int = 0  # each with a weight of [N, K]
+    routing: str = "offsets"
 
     def __post_init__(self) -> None:
         checked = {
@@ -67,6 +74,10 @@ class Layer:
         }
         for name, value in checked.items():
             object.__setattr__(self, name, value)
+        if self.experts != 0:
+            object.__setattr__(self, "experts", checked_experts("E", self.experts, self.n))
+        if self.routing not in ROUTINGS:
+            raise ArgumentError(f"routing must be one of {', '.join(ROUTINGS)}; got {self.routing!r}")
         if self.storage not in STORAGES:
             raise ArgumentError(f"storage must be one of {', '.join(STORAGES)}; got {self.storage!r}")
         if self.scheme.activation == "float" and self.dtype == "f32":
@@ -84,7 +95,24 @@ class Layer:
     def label(self) -> str:
         """The format and shape as part of an identifier: w4a16_group_size_64_4096x4096."""
         options = (f"{name}_{value}".lower() for name, value in changed_options(self.format).items())
-        return "_".join([self.format.scheme, *options, f"{self.n}x{self.k}"])
+        return "_".join([self.format.scheme, *options, self.shape_text])
+
+    @property
+    def shape_text(self) -> str:
+        return "x".join(str(size) for size in (self.experts, self.n, self.k) if size)
+
+    @property
+    def schedule(self) -> str:
+        return self.routing if self.experts else "dense"
+
+    @cached_property
+    def ragged(self) -> bool:
+        """Whether each expert's tokens start a tile of their own."""
+        return self.schedule in ("offsets", "counts")
+
+    @property
+    def schedule_bytes(self) -> int:
+        return 16 + 12 * self.experts * self.ragged
 
     @property
     def preparation(self) -> str | None:
@@ -92,6 +120,11 @@ class Layer:
         return {"codebook": "expand", "float": None}.get(self.scheme.activation, "quantize")
 
     # The weights in memory.
+
+    @property
+    def borrowed(self) -> bool:
+        """Whether the kernel ahead may still be writing them, as it never is a Weight's."""
+        return self.storage != "packed" or self.exact
 
     @property
     def loader(self) -> str:

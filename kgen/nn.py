@@ -9,7 +9,7 @@ import torch
 
 from kgen.activation import Activation
 from kgen.checks import FLOATS, checked_tensor
-from kgen.errors import ArgumentTypeError, KgenError
+from kgen.errors import ArgumentError, ArgumentTypeError, KgenError
 from kgen.ops import linear
 from kgen.weight import Weight
 
@@ -30,6 +30,8 @@ class Linear(torch.nn.Module):
         super().__init__()
         if not isinstance(w, Weight):
             raise ArgumentTypeError(f"w must be a kgen.Weight; got {type(w).__name__}")
+        if len(w.shape) != 2:
+            raise ArgumentError(f"w must have shape [N, K]; got {list(w.shape)}")
         self.weight = w
         self.out_features, self.in_features = w.shape
         self.register_parameter("bias", None)

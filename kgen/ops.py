@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
+from typing import cast
 
 import torch
 from torch.compiler import is_compiling
@@ -14,7 +15,7 @@ from kgen.checks import checked_float_type, checked_tensor
 from kgen.errors import ArgumentError, ArgumentTypeError
 from kgen.layer import Layer
 from kgen.runtime import gemm
-from kgen.runtime.binding import Binding, bound
+from kgen.runtime.binding import Binding, ExpertBinding, bound
 from kgen.spec import Spec
 from kgen.weight import Weight
 
@@ -36,6 +37,30 @@ def linear(
     if is_compiling() or (torch.is_grad_enabled() and _wants_gradient(x, bias)):
         return tracing.linear(x, w, bias, out, out_dtype)  # the dispatcher would double a plain call's cost
     return bound(w).linear(x, w, bias, out, out_dtype)
+
+
+def grouped_linear(
+    x: torch.Tensor | Activation,
+    w: Weight,
+    offsets: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    *,
+    rows: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> torch.Tensor:
+    """[M, N], in which rows `offsets[e]:offsets[e + 1]` are those of x times expert e's Wᵀ, plus `bias[e]`.
+
+    `w` is [E, N, K], and `offsets` holds E + 1 int32 values. Given int32 `rows`, row i takes token `rows[i]`.
+    The host reads neither, so a captured graph replays with new routing. Rows of no expert are not written.
+    """
+    if out_dtype is not None:
+        checked_float_type("out_dtype", out_dtype)
+    if isinstance(w, Weight) and not w._experts:
+        raise ArgumentError(f"w must have shape [E, N, K]; got {list(w.shape)}: use kgen.linear")
+    if is_compiling() or (torch.is_grad_enabled() and _wants_gradient(x, bias)):
+        return tracing.grouped_linear(x, w, offsets, bias, rows, out, out_dtype)
+    return cast(ExpertBinding, bound(w)).grouped_linear(x, w, offsets, bias, rows, out, out_dtype)
 
 
 def _wants_gradient(x: object, bias: object) -> bool:

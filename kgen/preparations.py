@@ -152,6 +152,32 @@ class GatherSpec(Helper):
         return 16 * (ceil_div(self.k, 8) if self.staged else 1)
 
 
+@dataclass(frozen=True)
+class PickSpec(Helper):
+    """Tokens of any type, with their scales, into expert order."""
+
+    row_bytes: int
+
+    template: ClassVar = "pick.cu"
+    shared_bytes: ClassVar = 0
+
+    @property
+    def name(self) -> str:
+        return f"kgen_pick_{self.row_bytes}"
+
+    @property
+    def threads(self) -> int:
+        return min(256, max(32, _power_of_two_from(ceil_div(self.row_bytes, 64))))
+
+
+def pickers_of(layer: Layer) -> list[PickSpec]:
+    """The kernels behind `rows`: for float tokens, and for quantized ones."""
+    if not layer.experts:
+        return []
+    quantized = {"quantize": [layer.k], "expand": [ceil_div(layer.k, 2)], None: []}[layer.preparation]
+    return [PickSpec(layer.arch, size) for size in (layer.k * FLOAT_BYTES[layer.dtype], *quantized)]
+
+
 def gatherer_of(layer: Layer) -> GatherSpec | None:
     """The kernel that goes first if the layer's weight is in act-order."""
     return GatherSpec(layer.arch, layer.k) if layer.format.options.get("group_size") else None

@@ -12,7 +12,7 @@ from kgen import reference
 from kgen.checks import FLOATS, check_finite, checked_matrix, refuse_capture
 from kgen.codes import checked_shape
 from kgen.coding import checked_coding
-from kgen.formats import Format, as_format, hadamard_size, scheme_of
+from kgen.formats import Format, as_format, checked_experts, hadamard_size, scheme_of
 from kgen.microscales import powers_of_two
 from kgen.plain import PlainLayer, code_dtype, in_groups, row_chunks
 from kgen.weight import Weight
@@ -22,12 +22,16 @@ _TINY = torch.finfo(torch.float32).tiny
 
 
 def quantize(weight: torch.Tensor, format: str | Format, **options: Any) -> Weight:
-    """Quantizes a float [N, K] matrix, on its own device."""
-    return Weight._from_plain(quantize_plain(weight, as_format(format, **options)))
+    """Quantizes a float [N, K] matrix, or [E, N, K] experts, on its own device."""
+    chosen = as_format(format, **options)
+    if isinstance(weight, torch.Tensor) and weight.dim() == 3:
+        checked_experts("E of weight", len(weight), max(1, weight.shape[1]))
+        return Weight._from_experts(quantize_plain(expert, chosen) for expert in weight)
+    return Weight._from_plain(quantize_plain(weight, chosen))
 
 
 def quantize_plain(weight: torch.Tensor, format: Format) -> PlainLayer:
-    weight = checked_matrix("weight", weight, (*FLOATS, torch.float64), "N, K").detach()
+    weight = checked_matrix("weight", weight, (*FLOATS, torch.float64), "N, K] or [E, N, K").detach()
     checked_shape("weight", weight)
     refuse_capture("quantize", weight.device)
     check_finite("weight", torch.stack(torch.aminmax(weight)).float())

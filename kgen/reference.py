@@ -6,6 +6,9 @@ float64, which holds every integer sum exactly. Callers check the arguments.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from itertools import pairwise
+
 import torch
 
 from kgen.activation import Activation
@@ -130,6 +133,36 @@ def linear(
             part = (part * x.scales.unsqueeze(-1)) * layer.scales[rows]
         y[..., rows] = (part if bias is None else part + bias[rows].float()).detach()
     return y
+
+
+def grouped_linear(
+    x: torch.Tensor | Activation,
+    expert: Callable[[int], PlainLayer],
+    offsets: torch.Tensor,
+    bias: torch.Tensor | None,
+    rows: torch.Tensor | None,
+    out: torch.Tensor,
+) -> None:
+    """Writes the rows that `offsets` gives to an expert. A row that names no token is one of zeros."""
+    bounds = offsets.clamp(0, len(out)).tolist()
+    for index, (first, end) in enumerate(pairwise(bounds)):
+        if first < end:
+            own = torch.arange(first, end, device=out.device) if rows is None else rows[first:end]
+            own_bias = None if bias is None else bias[index]
+            out[first:end] = linear(_picked(x, own), expert(index), own_bias, out.dtype)
+
+
+def _picked(x: torch.Tensor | Activation, rows: torch.Tensor) -> torch.Tensor | Activation:
+    if isinstance(x, Activation):
+        values, scales = _rows_of(x.values.view(torch.uint8), rows), _rows_of(x.scales, rows)
+        return Activation(values.view(x.values.dtype), scales, x.format, x.dtype)
+    return _rows_of(x.detach(), rows)
+
+
+def _rows_of(tensor: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    picked, exists = tensor.new_zeros((len(rows), *tensor.shape[1:])), (rows >= 0) & (rows < len(tensor))
+    picked[exists] = tensor[rows[exists]]
+    return picked
 
 
 def dequantize(layer: PlainLayer) -> torch.Tensor:

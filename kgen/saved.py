@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import fields
 
 import torch
 
+from kgen import stacking
 from kgen.checks import checked_tensor
 from kgen.codes import checked_layer, with_fitting_scale_bits
 from kgen.errors import ArgumentError, ArgumentTypeError
-from kgen.formats import MAX_K, MAX_N, Format, ceil_div, checked_size, scheme_of
+from kgen.formats import MAX_K, MAX_N, Format, ceil_div, checked_experts, checked_size, scheme_of
 from kgen.microscales import from_bytes, to_bytes
 from kgen.plain import Coding, PlainLayer, code_dtype, in_groups, row_chunks, scales_shape
 
@@ -21,9 +22,6 @@ _OPTIONAL = ("g_idx", "input_scale", "levels", "global_scale")
 
 def save(layer: PlainLayer) -> dict[str, torch.Tensor]:
     format, (n, k) = layer.format, layer.codes.shape
-    text = json.dumps(
-        {"version": VERSION, "scheme": format.scheme, "options": format.options, "shape": [n, k]}
-    )
     device = layer.codes.device
     stream = torch.empty((n, ceil_div(k * format.bits, 8)), dtype=torch.uint8, device=device)
     for rows in row_chunks(n, k):
@@ -34,14 +32,31 @@ def save(layer: PlainLayer) -> dict[str, torch.Tensor]:
     if layer.zeros is not None and not format.symmetric:
         small["zeros"] = layer.zeros
     small |= {name: getattr(layer, name) for name in _OPTIONAL if getattr(layer, name) is not None}
-    header = torch.tensor(list(text.encode()), dtype=torch.uint8, device=device)
-    return {"header": header, "codes": stream} | {
+    return {"header": _header(format, [n, k], device), "codes": stream} | {
         name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in small.items()
     }
 
 
+def save_experts(layers: Iterable[PlainLayer]) -> dict[str, torch.Tensor]:
+    state = stacking.stacked([save(layer) for layer in layers])
+    format, shape = _read_header(state)
+    return state | {"header": _header(format, [len(state["codes"]), *shape], state["header"].device)}
+
+
+def split_experts(state: Mapping[str, torch.Tensor]) -> list[dict[str, torch.Tensor]]:
+    """The state of each expert, if there are any."""
+    format, shape = _read_header(state)
+    if len(shape) == 2:
+        return []
+    for name in state.keys() & set(stacking.OWN):
+        if getattr(state[name], "shape", ())[:1] != (shape[0],):
+            raise ArgumentError(f"state[{name!r}] must be a tensor with a first dimension of E = {shape[0]}")
+    header = {"header": _header(format, shape[1:], state["header"].device)}
+    return [stacking.of_expert(state, expert) | header for expert in range(shape[0])]
+
+
 def load(state: Mapping[str, torch.Tensor]) -> PlainLayer:
-    format, n, k = _read_header(state)
+    format, (n, k) = _read_header(state)
     expected = _entries(format, n, k, state)
     if state.keys() != {"header", *expected}:
         raise ArgumentError(f"state of {format} must hold {['header', *expected]}; got {list(state)}")
@@ -65,7 +80,14 @@ def load(state: Mapping[str, torch.Tensor]) -> PlainLayer:
     return with_fitting_scale_bits(layer, fixed=True)
 
 
-def _read_header(state: Mapping[str, torch.Tensor]) -> tuple[Format, int, int]:
+def _header(format: Format, shape: list[int], device: torch.device) -> torch.Tensor:
+    text = json.dumps(
+        {"version": VERSION, "scheme": format.scheme, "options": format.options, "shape": shape}
+    )
+    return torch.tensor(list(text.encode()), dtype=torch.uint8, device=device)
+
+
+def _read_header(state: Mapping[str, torch.Tensor]) -> tuple[Format, list[int]]:
     if not isinstance(state, Mapping):
         raise ArgumentTypeError(f"state must be a dict of tensors; got {type(state).__name__}")
     if "header" not in state:
@@ -74,9 +96,13 @@ def _read_header(state: Mapping[str, torch.Tensor]) -> tuple[Format, int, int]:
     try:
         header = json.loads(text)
         if header["version"] == VERSION:
-            n, k = header["shape"]
+            *experts, n, k = header["shape"]
             format = Format(header["scheme"], **header["options"])
-            return format, checked_size("N", n, 1, MAX_N), checked_size("K", k, 1, MAX_K)
+            shape = [checked_size("N", n, 1, MAX_N), checked_size("K", k, 1, MAX_K)]
+            if experts:
+                (count,) = experts
+                shape.insert(0, checked_experts("E", count, n))
+            return format, shape
     except (ValueError, TypeError, KeyError) as error:
         raise ArgumentError(
             f"state['header'] must describe a weight; got {text[:200]!r} ({error})"

@@ -31,7 +31,7 @@ def cut_rows(layer: PlainLayer, start: int, stop: int) -> PlainLayer:
 def cut_columns(layer: PlainLayer, start: int, stop: int) -> PlainLayer:
     format, k = layer.format, layer.codes.shape[1]
     if layer.coding and stop - start < k:
-        raise ArgumentError(f"dim must be 0 for {format.scheme}, whose rotation mixes all of K; got 1")
+        raise ArgumentError(f"dim must not be K's for {format.scheme}, whose rotation mixes all of K")
     layer = replace(layer, codes=layer.codes[:, start:stop])
     if format.options.get("weight_scale") == "block":
         return replace(layer, scales=layer.scales[:, _blocks(start, stop)])

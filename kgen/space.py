@@ -6,14 +6,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 
-from kgen.formats import ceil_div
-from kgen.layer import Layer
+from kgen.formats import MAX_M, ceil_div
+from kgen.layer import INDEXED_TOKENS, Layer
 from kgen.program import HOPPER
+from kgen.routing import busiest, likely_token_tiles
 from kgen.spec import MmaSpec, Spec, WgmmaRsSpec, WgmmaSsSpec
 from kgen.spec.wgmma import can_stage, serves_wgmma
 
 # The token counts for which a layer's kernels are chosen. Any other M runs on a neighbour's.
 ANCHORS = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 4096)
+_EXPERT_ANCHORS = (1, 4, 8, 16, 32, 64, 128, 256, 1024)  # tokens for each expert
 
 # A typical card of each architecture. The set of kernels must not depend on the card at hand.
 TYPICAL_SMS = {"sm_80": 108, "sm_86": 84, "sm_89": 128, HOPPER: 132, "sm_100": 148, "sm_120": 170}
@@ -25,15 +27,21 @@ _RS_TOKENS = (8, 16, 32, 64, 96, 128, 160, 192, 224, 256)
 _SS_CHANNELS = (32, 48, 64, 96, 112, 128, 192, 256)
 
 
+def anchors(layer: Layer) -> tuple[int, ...]:
+    if not layer.experts:
+        return ANCHORS
+    return tuple(sorted({8, *(min(tokens * layer.experts, MAX_M) for tokens in _EXPERT_ANCHORS)}))
+
+
 def candidates(layer: Layer, m: int) -> list[Spec]:
     """The specializations worth a try at `m` tokens. Each of them is right for every M."""
-    specs = [*_mma(layer, m), *_wgmma(layer, m)]
+    specs = [*_mma(layer, busiest(layer, m)), *_wgmma(layer, m)]
     return [spec for spec in specs if spec.fault() is None]
 
 
 def specs(layer: Layer) -> list[Spec]:
     """Every specialization that some anchor has as a candidate."""
-    return list(dict.fromkeys(spec for m in ANCHORS for spec in candidates(layer, m)))
+    return list(dict.fromkeys(spec for m in anchors(layer) for spec in candidates(layer, m)))
 
 
 def _mma(layer: Layer, m: int) -> Iterator[Spec]:
@@ -47,31 +55,37 @@ def _mma(layer: Layer, m: int) -> Iterator[Spec]:
             continue
         rounds = ceil_div(layer.blocks, warps_k)
         depths = sorted({min(depth, rounds) for depth in (1, 2, 4, 8 if rounds <= 8 else 4)})
-        for depth, fused in product(depths, (False, True)[: 1 + (tokens <= most_fused)]):
+        by_warp = layer.preparation == "expand" and warps_n == 1
+        for depth, fused in product(depths, range(2 + by_warp if tokens <= most_fused else 1)):
             yield MmaSpec(layer, tokens, row_tiles, warps_n, warps_k, depth, fused)
 
 
-def _wgmma(layer: Layer, m: int) -> Iterator[Spec]:
+def _wgmma(layer: Layer, total: int) -> Iterator[Spec]:
     if not serves_wgmma(layer):
         return
+    m = busiest(layer, total)
     shapes: list[WgmmaRsSpec | WgmmaSsSpec] = []
     if layer.scheme.decoder != "bytes":
         deepest = min(layer.blocks, (512 if m <= 256 else 256) // layer.scheme.block_k)
         blocks = [depth for depth in (1, 2, 4) if depth <= max(1, deepest)]
         stacks = [(1, 1), (2, 1), (3, 1), (4, 1) if m <= 128 else (2, 2)]
-        for (warpgroups, row_tiles), tokens, depth in product(stacks, _token_tiles(_RS_TOKENS, m), blocks):
+        for (warpgroups, row_tiles), tokens, depth in product(
+            stacks, _token_tiles(layer, _RS_TOKENS, m), blocks
+        ):
             shapes.append(WgmmaRsSpec(layer, warpgroups, row_tiles, tokens, blocks=depth))
     else:
         heights = {64: (1, 1), 128: (2, 1), 192: (3, 1), 256: (2, 2)}
-        for tokens, channels in product(_token_tiles(tuple(heights), m), _SS_CHANNELS):
+        for tokens, channels in product(_token_tiles(layer, tuple(heights), m), _SS_CHANNELS):
             if m <= 256 or channels >= 96:
                 shapes.append(WgmmaSsSpec(layer, *heights[tokens], channels))
     for shape in shapes:
-        yield from _schedules(shape, m)
+        yield from _schedules(shape, total)
 
 
-def _token_tiles(sizes: tuple[int, ...], m: int) -> list[int]:
+def _token_tiles(layer: Layer, sizes: tuple[int, ...], m: int) -> list[int]:
     """The sizes that cover `m` most tightly with each sensible number of tiles."""
+    if layer.schedule == "indices":
+        sizes = tuple(size for size in sizes if INDEXED_TOKENS % size == 0)
     counts = range(ceil_div(m, sizes[-1]), max(1, ceil_div(m, 64 if m <= 512 else 128)) + 1)
     if m > 8 * sizes[-1]:  # with this many tiles the last one matters little
         return [size for size in sizes if size >= 128]
@@ -81,7 +95,7 @@ def _token_tiles(sizes: tuple[int, ...], m: int) -> list[int]:
 def _schedules(shape: WgmmaRsSpec | WgmmaSsSpec, m: int) -> Iterator[Spec]:
     """The ways to spread one shape of tile over the card."""
     layer, sms = shape.layer, TYPICAL_SMS[HOPPER]
-    tiles = ceil_div(m, shape.tokens) * ceil_div(layer.n, shape.channels)
+    tiles = likely_token_tiles(layer, m, shape.tokens) * ceil_div(layer.n, shape.channels)
     stageable = can_stage(layer) and shape.piece_columns >= 16
     # Staging in rounds leaves more shared memory to the rings, which only wide tiles are short of.
     rounds = (1,) if shape.columns <= 64 else (1, 2) if shape.decodes else (1, 2, 4)

@@ -5,7 +5,7 @@ The choice of a kernel stays inside the operator, so one compiled graph serves e
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -14,16 +14,18 @@ from kgen.activation import VALUE_TYPES, Activation
 from kgen.checks import FLOATS, checked_float_type, checked_tensor, refuse_capture
 from kgen.errors import ArgumentError, ArgumentTypeError, GradientError
 from kgen.formats import FP8_BLOCK, ceil_div, scheme_of
-from kgen.runtime.binding import bound, check_rotation
+from kgen.runtime.binding import ExpertBinding, bound, check_rotation
 from kgen.weight import Weight
 
 Tensor = torch.Tensor
 
 _library = torch.library.Library("kgen", "DEF")
-_library.define(
-    "linear(Tensor x, Tensor? x_scales, ScalarType dtype, Tensor[] storage, str description, Tensor? bias, "
-    "ScalarType out_dtype) -> Tensor"
+_PRODUCT = (
+    "Tensor x, Tensor? x_scales, ScalarType dtype, Tensor[] storage, str description, Tensor? bias, "
+    "ScalarType out_dtype"
 )
+_library.define(f"linear({_PRODUCT}) -> Tensor")
+_library.define(f"grouped_linear({_PRODUCT}, Tensor offsets, Tensor? rows, Tensor? background) -> Tensor")
 _library.define("quantize_activation(Tensor x, Tensor[] storage, str description) -> (Tensor, Tensor)")
 _library.define("refuse_gradient(Tensor gradient) -> Tensor")
 
@@ -32,6 +34,32 @@ def linear(
     x: Tensor | Activation, w: Weight, bias: Tensor | None, out: Tensor | None, out_dtype: torch.dtype | None
 ) -> Tensor:
     """Checks only what the operator could not be called with. It checks the rest when it runs."""
+    out_dtype, arguments = _checked(x, w, bias, out, out_dtype)
+    y = torch.ops.kgen.linear(*arguments, out_dtype)
+    return y if out is None else checked_tensor("out", out, [out_dtype], y.shape, y.device).copy_(y)
+
+
+def grouped_linear(
+    x: Tensor | Activation,
+    w: Weight,
+    offsets: Tensor,
+    bias: Tensor | None,
+    rows: Tensor | None,
+    out: Tensor | None,
+    out_dtype: torch.dtype | None,
+) -> Tensor:
+    out_dtype, arguments = _checked(x, w, bias, out, out_dtype)
+    checked_tensor("offsets", offsets, [torch.int32])
+    if rows is not None:
+        checked_tensor("rows", rows, [torch.int32])
+    y = torch.ops.kgen.grouped_linear(*arguments, out_dtype, offsets, rows, out)
+    return y if out is None else out.copy_(y)
+
+
+def _checked(
+    x: Tensor | Activation, w: Weight, bias: Tensor | None, out: Tensor | None, out_dtype: torch.dtype | None
+) -> tuple[torch.dtype, tuple[Any, ...]]:
+    """The output's type, and the arguments that both products start with."""
     weight = _operands_of(w)
     if isinstance(x, Activation):
         check_rotation(x, w)
@@ -41,11 +69,9 @@ def linear(
     if bias is not None:
         checked_tensor("bias", bias, FLOATS)
     if out is not None:
-        dtypes = FLOATS if out_dtype is None else [out_dtype]
-        out_dtype = checked_tensor("out", out, dtypes, (*values.shape[:-1], w._n), values.device).dtype
+        out_dtype = checked_tensor("out", out, FLOATS if out_dtype is None else [out_dtype]).dtype
     out_dtype = dtype if out_dtype is None else checked_float_type("out_dtype", out_dtype)
-    y = torch.ops.kgen.linear(values, scales, dtype, weight.storage, weight.description, bias, out_dtype)
-    return y if out is None else out.copy_(y)
+    return out_dtype, (values, scales, dtype, weight.storage, weight.description, bias)
 
 
 def quantize_activation(x: Tensor, w: Weight) -> Activation:
@@ -88,6 +114,31 @@ def _linear_shape(x: Tensor, *others: Any) -> Tensor:
     return x.new_empty((*x.shape[:-1], operands.described(description).n), dtype=out_dtype)
 
 
+def _grouped_linear(
+    x: Tensor,
+    x_scales: Tensor | None,
+    dtype: torch.dtype,
+    storage: list[Tensor],
+    description: str,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+    offsets: Tensor,
+    rows: Tensor | None,
+    background: Tensor | None,
+) -> Tensor:
+    """Rows of no expert come from `background`, if there is one."""
+    w = _weight(storage, description)
+    tokens = x if x_scales is None else Activation(x, x_scales, w._format, dtype)
+    out = None if background is None else background.detach().clone(memory_format=torch.contiguous_format)
+    return cast(ExpertBinding, bound(w)).grouped_linear(tokens, w, offsets, bias, rows, out, out_dtype)
+
+
+def _grouped_shape(x: Tensor, *others: Any) -> Tensor:
+    *_, description, _, out_dtype, _, rows, _ = others
+    m = (x if rows is None else rows).shape[0]
+    return x.new_empty((m, operands.described(description).n), dtype=out_dtype)
+
+
 def _quantize(x: Tensor, storage: list[Tensor], description: str) -> tuple[Tensor, Tensor]:
     w = _weight(storage, description)
     made = bound(w).quantize_activation(x, w)
@@ -125,25 +176,25 @@ class NoGradient(torch.autograd.Function):
 
 
 def _note_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, scales, _, storage, _, bias, _ = inputs
-    ctx.inputs = [
-        (t.shape, t.dtype) if t is not None and t.requires_grad else None for t in (x, scales, bias)
-    ]
-    ctx.storage_count = len(storage)
+    ctx.inputs = [(t.shape, t.dtype) if getattr(t, "requires_grad", False) else None for t in inputs]
+    ctx.storage_count = len(inputs[3])
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
     # torch.compile traces this even if nobody asks for a gradient, so the error waits inside an operator.
     refused = torch.ops.kgen.refuse_gradient(gradient)
-    x, scales, bias = (like and refused.to(like[1]).expand(like[0]) for like in ctx.inputs)
-    return x, scales, None, [None] * ctx.storage_count, None, bias, None
+    gradients = [like and refused.to(like[1]).expand(like[0]) for like in ctx.inputs]
+    gradients[3] = [None] * ctx.storage_count
+    return tuple(gradients)
 
 
 for _name, _run, _shape in (
     ("linear", _linear, _linear_shape),
+    ("grouped_linear", _grouped_linear, _grouped_shape),
     ("quantize_activation", _quantize, _quantize_shape),
     ("refuse_gradient", _refuse_gradient, lambda gradient: gradient.new_empty(())),
 ):
     _library.impl(_name, _run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"kgen::{_name}", _shape, lib=_library)
-torch.library.register_autograd("kgen::linear", _backward, setup_context=_note_inputs, lib=_library)
+for _name in ("linear", "grouped_linear"):
+    torch.library.register_autograd(f"kgen::{_name}", _backward, setup_context=_note_inputs, lib=_library)

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from kgen import packing, reference, saved, slicing, storage
+from kgen import packing, reference, saved, slicing, stacking, storage
 from kgen.checks import refuse_capture
 from kgen.codes import checked_layer, with_fitting_scale_bits
 from kgen.errors import ArgumentError, ArgumentTypeError
-from kgen.formats import MAX_N, Format, as_format, checked_size
+from kgen.formats import MAX_N, Format, as_format, checked_experts, checked_size
 from kgen.operands import Operands
 from kgen.plain import PlainLayer
 
 
 class Weight:
-    """A quantized [N, K] matrix. `kgen.quantize`, `from_codes` and `from_state_dict` make one.
+    """A quantized [N, K] matrix, or [E, N, K] experts. `kgen.quantize` and the class methods make one.
 
     Kernels may read a weight before the kernel ahead of them has finished. So on a GPU, whatever writes
     or adopts its storage synchronizes the device, and is refused during CUDA graph capture.
@@ -27,6 +28,7 @@ class Weight:
         "__weakref__",
         "_bound",
         "_device",
+        "_experts",
         "_format",
         "_input_key",
         "_k",
@@ -47,7 +49,8 @@ class Weight:
         return self
 
     def _hold(self, format: Format, k: int, tensors: dict[str, torch.Tensor]) -> None:
-        self._format, self._n, self._k = format, len(tensors["codes"]), k
+        self._format, self._n, self._k = format, tensors["codes"].shape[-2], k
+        self._experts = len(tensors["codes"]) if tensors["codes"].dim() == 3 else 0
         self._tensors = tensors
         self._device = tensors["codes"].device
         self._bound: Any = None  # the runtime's cache of addresses
@@ -60,8 +63,19 @@ class Weight:
         refuse_capture("packing a weight", layer.codes.device)
         return cls._adopting(layer.format, layer.codes.shape[1], packing.pack(layer))
 
-    def _plain(self) -> PlainLayer:
-        return packing.unpack(self._format, self._k, self._tensors)
+    @classmethod
+    def _from_experts(cls, layers: Iterable[PlainLayer]) -> Weight:
+        return cls.stack([cls._from_plain(layer) for layer in layers])
+
+    def _plain(self, expert: int = 0) -> PlainLayer:
+        tensors = stacking.of_expert(self._tensors, expert) if self._experts else self._tensors
+        return packing.unpack(self._format, self._k, tensors)
+
+    def _made(self, layer_for: Callable[[int], PlainLayer]) -> Weight:
+        """A weight with as many experts as this one, or likewise none."""
+        if not self._experts:
+            return self._from_plain(layer_for(0))
+        return self._from_experts(map(layer_for, range(self._experts)))
 
     @classmethod
     def from_codes(
@@ -114,7 +128,7 @@ class Weight:
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size((self._n, self._k))
+        return torch.Size((self._experts, self._n, self._k) if self._experts else (self._n, self._k))
 
     @property
     def format(self) -> Format:
@@ -125,8 +139,13 @@ class Weight:
         return self._device
 
     def dequantize(self) -> torch.Tensor:
-        """The float32 [N, K] matrix that the codes stand for, with any rotation undone."""
-        return reference.dequantize(self._plain())
+        """The float32 values that the codes stand for, with any rotation undone."""
+        if not self._experts:
+            return reference.dequantize(self._plain())
+        values = torch.empty(self.shape, dtype=torch.float32, device=self._device)
+        for expert in range(self._experts):
+            values[expert] = reference.dequantize(self._plain(expert))
+        return values
 
     def to(self, device: torch.device | str | int) -> Weight:
         """This weight if it is there already, and otherwise a copy."""
@@ -160,37 +179,60 @@ class Weight:
         return self
 
     def shard(self, dim: int, start: int, stop: int) -> Weight:
-        """A copy of rows (`dim` 0) or columns (`dim` 1) `start:stop`, with exactly their values.
+        """A copy of `start:stop` along a dimension of `shape`, with exactly its values.
 
         A cut through groups may give a smaller `group_size`. A cut that cannot be exact is refused.
         """
-        dim = checked_size("dim", dim, -2, 1) % 2
+        dims = len(self.shape)
+        dim = checked_size("dim", dim, -dims, dims - 1) % dims
         start = checked_size("start", start, 0, self.shape[dim] - 1)
         stop = checked_size("stop", stop, start + 1, self.shape[dim])
         refuse_capture("Weight.shard", self._device)
-        cut = slicing.cut_columns if dim else slicing.cut_rows
-        return self._from_plain(cut(self._plain(), start, stop))
+        if dim == dims - 3:
+            return self._from_experts(map(self._plain, range(start, stop)))
+        cut = slicing.cut_columns if dim == dims - 1 else slicing.cut_rows
+        return self._made(lambda expert: cut(self._plain(expert), start, stop))
 
     @classmethod
     def cat(cls, weights: Iterable[Weight]) -> Weight:
         """Joins weights along N, so that layers with one input cost one launch."""
-        if not isinstance(weights, Iterable):
-            raise ArgumentTypeError(f"weights must be a list of kgen.Weight; got {type(weights).__name__}")
-        weights = list(weights)
-        if not weights:
-            raise ArgumentError("weights must hold at least one kgen.Weight; got none")
+        weights = _checked_weights("Weight.cat", weights)
+        first = weights[0]
         for index, weight in enumerate(weights):
-            if not isinstance(weight, Weight):
-                raise ArgumentTypeError(
-                    f"weights[{index}] must be a kgen.Weight; got {type(weight).__name__}"
-                )
-            refuse_capture("Weight.cat", weight._device)
+            if (count := weight._experts) != first._experts:
+                raise ArgumentError(f"weights[{index}] must have {first._experts} experts too; got {count}")
         checked_size("the total N of weights", sum(weight._n for weight in weights), 1, MAX_N)
-        return cls._from_plain(slicing.join_rows([weight._plain() for weight in weights]))
+        return first._made(lambda expert: slicing.join_rows([weight._plain(expert) for weight in weights]))
+
+    @classmethod
+    def stack(cls, weights: Iterable[Weight]) -> Weight:
+        """Makes [E, N, K] experts of [N, K] weights that can take the same quantized input."""
+        weights = _checked_weights("Weight.stack", weights)
+        checked_experts("E", len(weights), weights[0]._n)
+        if len({weight._format.options.get("scale_bits") for weight in weights} - {None}) > 1:
+            weights = [weight._with_wide_scales() for weight in weights]
+        first = weights[0]
+        wanted = first._format, [first._n, first._k], first._device
+        for index, weight in enumerate(weights):
+            if (found := (weight._format, list(weight.shape), weight._device)) != wanted:
+                text = "{} of shape {} on {}".format
+                raise ArgumentError(f"weights[{index}] must be {text(*wanted)}; got {text(*found)}")
+        return cls._adopting(
+            first._format, first._k, stacking.stacked([weight._tensors for weight in weights])
+        )
+
+    def _with_wide_scales(self) -> Weight:
+        if self._format.options.get("scale_bits") != 16:
+            return self
+        return self._made(
+            lambda expert: replace(self._plain(expert), format=as_format(self._format, scale_bits=32))
+        )
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         """A copy in the saved form, which later releases load too. It holds only tensors."""
         refuse_capture("Weight.state_dict", self._device)
+        if self._experts:
+            return saved.save_experts(map(self._plain, range(self._experts)))
         return saved.save(self._plain())
 
     @classmethod
@@ -198,6 +240,8 @@ class Weight:
         """The weight that `state_dict` saved, on the device of `state["codes"]`."""
         if isinstance(state, Mapping) and isinstance(state.get("codes"), torch.Tensor):
             refuse_capture("Weight.from_state_dict", state["codes"].device)
+        if experts := saved.split_experts(state):
+            return cls._from_experts(map(saved.load, experts))
         return cls._from_plain(saved.load(state))
 
     @property
@@ -230,3 +274,16 @@ class Weight:
 
     def __repr__(self) -> str:
         return f"Weight({self._format}, shape={list(self.shape)}, device={str(self._device)!r})"
+
+
+def _checked_weights(action: str, given: Iterable[Weight]) -> list[Weight]:
+    if not isinstance(given, Iterable):
+        raise ArgumentTypeError(f"weights must be a list of kgen.Weight; got {type(given).__name__}")
+    weights = list(given)
+    if not weights:
+        raise ArgumentError("weights must hold at least one kgen.Weight; got none")
+    for index, weight in enumerate(weights):
+        if not isinstance(weight, Weight):
+            raise ArgumentTypeError(f"weights[{index}] must be a kgen.Weight; got {type(weight).__name__}")
+        refuse_capture(action, weight._device)
+    return weights

@@ -103,7 +103,7 @@ def test_paired_fma_and_widening(name):
 def test_copy_async_ldmatrix_and_mma(name):
     a, b = small_integers(16, 32, name), small_integers(8, 32, name)
     body = f"""
-      copy_async(s.a + 16 * i, p.in + 16 * i, i == 31 ? 6 : 16);
+      copy_async(s.a + 16 * i, p.in + 16 * i);
       commit_copies(), wait_for_copies<0>(), sync_warp();
       u32 a[4];
       load_matrices(a, s.a + lane % 16 * 32 + lane / 16 * 16);
@@ -111,7 +111,6 @@ def test_copy_async_ldmatrix_and_mma(name):
       mma<{name}>(d, a, other[lane / 4 * 8 + lane % 4], other[lane / 4 * 8 + lane % 4 + 4]);
       for (int r = 0; r < 4; ++r) out[(lane / 4 + r / 2 * 8) * 8 + lane % 4 * 2 + r % 2] = d[r];"""
     out = run(tiny_program(body, threads=32), ints(16, 8), a, b)
-    a.view(torch.uint8)[15, 22:] = 0
     assert torch.equal(out.double(), a.double() @ b.double().T + 1)
 
 

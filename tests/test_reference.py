@@ -168,7 +168,7 @@ def test_any_shape_runs_and_zero_tokens_give_the_bias(format, tokens, n, k):
     [
         ([[1.0]], TypeError, "weight must be a torch.Tensor; got list"),
         (torch.ones(2, 2, dtype=torch.int8), TypeError, "weight must be .* got torch.int8"),
-        (torch.ones(4), ValueError, r"weight must have shape \[N, K\]; got \[4\]"),
+        (torch.ones(4), ValueError, r"weight must have shape \[N, K\] or \[E, N, K\]; got \[4\]"),
         (torch.ones(4, 0), ValueError, "K of weight must be from 1"),
         (torch.ones(2, 2, device="meta"), ValueError, "weight must be on the CPU or a CUDA device; got meta"),
         (torch.tensor([[1.0, math.nan]]), ValueError, "weight must be finite"),

@@ -21,9 +21,9 @@ WRONG = "outputs are wrong"
 RACE = f"race|{WRONG}"
 
 
-def first(scheme, mainloop, n=72, **wanted):
+def first(scheme, mainloop, n=72, experts=0, **wanted):
     """The first such kernel in the space. Its K is ragged, and long enough to wrap the rings."""
-    layer = Layer(Format(scheme), n, 6000, HOPPER)
+    layer = Layer(Format(scheme), n, 6000, HOPPER, experts=experts)
     specs = (spec for spec in space.candidates(layer, wanted.pop("m", 256)) if spec.mainloop == mainloop)
     return Case(layer, next(spec for spec in specs if wanted.items() <= spec.options.items()))
 
@@ -34,6 +34,7 @@ SHARED = first("w8a8", "wgmma_ss", pair=1, staging=1)
 DIRECT = first("w4a16", "wgmma_rs", n=71, split=1, pair=1)
 PAIRED = first("w4a8", "wgmma_rs", pair=2)
 SPLIT = first("w4a8", "wgmma_rs", split=2)
+EXPERTS = first("w4a8", "wgmma_rs", experts=5, pair=1, staging=1)
 
 # The kernel, what to replace in it, with what, and what the check must then say.
 PLANTS = {
@@ -55,8 +56,9 @@ PLANTS = {
     "dropped wait for inputs": (MMA, r"ptx::wait_for_inputs\(\);", ";", "before wait_for_inputs"),
     "wrong swizzle": (REGISTERS, r"\(column \^ ", "(column | 0 * ", WRONG),
     "wrong swizzle in a descriptor": (SHARED, r"1ull << 62", "2ull << 62", f"{WRONG}|descriptor"),
-    "missing token guard": (DIRECT, r"token < p\.m", "true", "outside its output|out-of-range"),
+    "missing token guard": (DIRECT, r"token < corner\.end", "true", "outside its output|out-of-range"),
     "missing channel guard": (MMA, r"smaller\(channel, N - 1\)", "channel", "out-of-range global read"),
+    "a store past an expert's end": (EXPERTS, r"RAGGED = true", "RAGGED = false", WRONG),
     "wrong nibble order": (MMA, r"look_up\(words\[0\], field\)", "look_up(words[0], 1 - field)", WRONG),
     "wrong zero point": (DIRECT, r"prmt\(word, 0, 0x4040\)", "prmt(word, 0, 0x4044)", WRONG),
 }

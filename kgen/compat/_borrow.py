@@ -11,7 +11,7 @@ import torch
 
 from kgen.checks import FLOATS, checked_tensor
 from kgen.errors import ArgumentError, ArgumentTypeError
-from kgen.formats import FP8_BLOCK, MAX_K, MAX_M, MAX_N, SCHEMES, Format
+from kgen.formats import FP8_BLOCK, MAX_K, MAX_M, MAX_N, Format
 from kgen.layer import Layer, float_name
 from kgen.render import Renderable, render
 from kgen.runtime import gemm
@@ -19,7 +19,6 @@ from kgen.runtime.driver import Gpu, Launch
 from kgen.runtime.usage import needed
 
 MAX_GRID_ROWS = 65535
-_BLOCK_K = SCHEMES["w8a8"].block_k  # w4a4's and fp8's too
 _FLOAT32 = struct.Struct("f")
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 
@@ -93,11 +92,9 @@ def aligned(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def rows_storage(codes: torch.Tensor, k: int, row_bytes: int) -> str:
-    """Which of layer.STORAGES a dense row-major weight is. Whole blocks share a Weight's own kernels."""
-    if (codes.data_ptr() | row_bytes) & 15:
-        return "bytes"
-    return "rows" if k % _BLOCK_K else "packed"
+def rows_storage(codes: torch.Tensor, row_bytes: int) -> str:
+    """Which of layer.STORAGES a dense row-major weight is."""
+    return "bytes" if (codes.data_ptr() | row_bytes) & 15 else "rows"
 
 
 @lru_cache(maxsize=4096)

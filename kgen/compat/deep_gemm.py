@@ -73,7 +73,7 @@ def fp8_gemm_nt(
         d.copy_(reference.linear(Activation(x, x_scales, layer.format, d.dtype), layer))
         return
     w = w.contiguous()
-    plan = _borrow.rows_plan(gpu, "fp8", n, k, _borrow.rows_storage(w, k, k), d.dtype, scale_rows)
+    plan = _borrow.rows_plan(gpu, "fp8", n, k, _borrow.rows_storage(w, k), d.dtype, scale_rows)
     plan.multiply(arguments.weights(w, w_scales), x, x_scales, None, d)
 
 

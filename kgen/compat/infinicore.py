@@ -66,5 +66,5 @@ def scaled_mm(
         layer = PlainLayer(Format("w8a8"), b.T, scale_b.float().flatten())
         return reference.linear(Activation(a, scale_a.float(), layer.format, out_dtype), layer, bias)
     codes = b if b.stride() == (1, k) else b.T.contiguous()
-    plan = _borrow.rows_plan(gpu, "w8a8", n, k, _borrow.rows_storage(codes, k, k), out_dtype)
+    plan = _borrow.rows_plan(gpu, "w8a8", n, k, _borrow.rows_storage(codes, k), out_dtype)
     return plan.multiply(arguments.weights(codes, scale_b), a, scale_a, bias)

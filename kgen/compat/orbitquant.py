@@ -75,7 +75,7 @@ def matmul_packed_w4a4_int8(
         layer = PlainLayer(Format("w4a4"), codes, row_norms.float().flatten(), coding=coding)
         return reference.linear(Activation(x, token_norms.float(), layer.format, output_dtype), layer, bias)
     codebooks = _borrow.aligned(weight_codes), _borrow.aligned(activation_codes)
-    plan = _borrow.rows_plan(gpu, "w4a4", n, k, _borrow.rows_storage(w, k, row_bytes), output_dtype)
+    plan = _borrow.rows_plan(gpu, "w4a4", n, k, _borrow.rows_storage(w, row_bytes), output_dtype)
     return plan.multiply(arguments.weights(w, row_norms, codebooks, step), x, token_norms, bias)
 
 

@@ -10,23 +10,33 @@ import torch
 from kgen.errors import ArgumentError
 from kgen.formats import round_up
 
-_STRIDED = struct.Struct("Qiii4x")
-_WEIGHTS = struct.Struct("QQ24sQQQfi")
+_STRIDED = struct.Struct("Qiiii")
+_WEIGHTS = struct.Struct("QQ24sQQQf4x")
 _STRIDED_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int32: 3}
 _MAX_STRIDE = (1 << 31) - 1
-_NOTHING = _STRIDED.pack(0, 0, 0, 0)
+_NOTHING = _STRIDED.pack(0, 0, 0, 0, 0)
 
 
-def strided(tensor: torch.Tensor | None) -> bytes:
-    """Describes a vector, or a matrix of scales with a column for each group. One value is broadcast."""
+def strided(tensor: torch.Tensor | None, by_expert: bool = False) -> bytes:
+    """Describes a vector, or a matrix of scales with a column for each group. One value is broadcast.
+
+    With `by_expert`, the first dimension comes before those.
+    """
     if tensor is None:
         return _NOTHING
-    size, (stride, group_stride) = tensor.element_size(), (*tensor.stride(), 0, 0)[:2]
-    if tensor.numel() == 1:
+    size, strides = tensor.element_size(), (*tensor.stride(), 0, 0)
+    expert_stride, stride, group_stride = strides[:3] if by_expert else (0, *strides[:2])
+    if tensor.numel() == (len(tensor) if by_expert else 1):
         stride = group_stride = 0
-    elif max(stride, group_stride) * size > _MAX_STRIDE:
+    if max(stride, group_stride, expert_stride) * size > _MAX_STRIDE:
         raise ArgumentError(f"scales and biases must have strides below 2 GiB; got {list(tensor.stride())}")
-    return _STRIDED.pack(tensor.data_ptr(), stride * size, group_stride * size, _STRIDED_TYPES[tensor.dtype])
+    kind = _STRIDED_TYPES[tensor.dtype]
+    return _STRIDED.pack(tensor.data_ptr(), stride * size, group_stride * size, kind, expert_stride * size)
+
+
+def float_scales(address: int, m: int) -> bytes:
+    """Describes float32 scales that lie as [groups, m]."""
+    return _STRIDED.pack(address, 4, 4 * m, 0, 0)
 
 
 class Weights(NamedTuple):
@@ -45,18 +55,17 @@ def weights(
     steps: torch.Tensor | float = 1.0,
     *,
     groups: torch.Tensor | None = None,
-    settled: bool = False,
+    by_expert: bool = False,
 ) -> Weights:
     """`codes` is contiguous, and aligned as the layer's storage says; codebooks are 16-byte aligned.
 
-    `codebooks` and `steps` hold the weight's and then the token's, or `steps` is their product. `settled`
-    promises that no kernel that may still be running writes these tensors, so that they can be read early.
+    `codebooks` and `steps` hold the weight's and then the token's, or `steps` is their product.
     """
     address = codes.data_ptr()
     own, token = (0 if book is None else book.data_ptr() for book in (*codebooks, None, None)[:2])
     steps_address, step = (steps.data_ptr(), 0.0) if isinstance(steps, torch.Tensor) else (0, steps)
-    scaling = 0 if groups is None else groups.data_ptr(), strided(scales)
-    packed = _WEIGHTS.pack(address, *scaling, own, token, steps_address, step, settled)
+    scaling = 0 if groups is None else groups.data_ptr(), strided(scales, by_expert)
+    packed = _WEIGHTS.pack(address, *scaling, own, token, steps_address, step)
     return Weights(packed, address, token, (codes, scales, groups, *codebooks))
 
 

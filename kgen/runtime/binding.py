@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 from kgen import reference
 from kgen.activation import Activation
-from kgen.checks import FLOATS, checked_tensor
+from kgen.checks import FLOATS, checked_matrix, checked_tensor
 from kgen.errors import ArgumentError, ArgumentTypeError
 from kgen.formats import MAX_M, Format, hadamard_size, scheme_of
 from kgen.layer import Layer, float_name
@@ -20,7 +20,10 @@ from kgen.runtime.devices import GPUS
 from kgen.runtime.driver import Gpu
 from kgen.weight import Weight
 
-Prepare = Callable[[torch.Tensor], tuple[torch.Tensor, Any]]  # floats to operands, and any scales
+
+class Prepare(NamedTuple):
+    alone: Callable[[torch.Tensor], tuple[torch.Tensor, Any]]  # floats to operands, and any scales
+    first: prepare.First
 
 
 def bound(w: Weight) -> Binding:
@@ -29,7 +32,7 @@ def bound(w: Weight) -> Binding:
     binding: Binding | None = w._bound
     gpu = GPUS[w._device]
     if binding is None or binding.gpu is not gpu:
-        binding = w._bound = Binding(w, gpu)
+        binding = w._bound = (ExpertBinding if w._experts else Binding)(w, gpu)
     return binding
 
 
@@ -46,6 +49,7 @@ class Binding:
             w._device,
             w._tensors,
         )
+        self._experts = w._experts
         kind = scheme_of(w._format).activation
         self._quantizes = kind != "float"
         columns = w._tensors.get("columns")
@@ -61,7 +65,12 @@ class Binding:
             codebooks = tensors["codebooks"] if kind == "codebook" else [tensors.get("levels")]
             steps, groups = tensors.get("steps", 1.0), tensors.get("groups")
             self._weights = arguments.weights(
-                tensors["codes"], tensors["scales"], tuple(codebooks), steps, groups=groups, settled=True
+                tensors["codes"],
+                tensors["scales"],
+                tuple(codebooks),
+                steps,
+                groups=groups,
+                by_expert=bool(w._experts),
             )
 
     def linear(
@@ -82,7 +91,9 @@ class Binding:
         if bias is not None:
             checked_tensor("bias", bias, FLOATS, (self._n,), self._device)
         if out is not None:
-            _check_out(out, FLOATS if out_dtype is None else [out_dtype], values, self._n)
+            _check_out(
+                out, FLOATS if out_dtype is None else [out_dtype], (*values.shape[:-1], self._n), self._device
+            )
             out_dtype = out.dtype
         elif out_dtype is None:
             out_dtype = dtype
@@ -96,9 +107,10 @@ class Binding:
             return plan.empty(values, out)
         floats = scales is None and self._gemm_may_quantize
         run = pinned(self.gpu, floats) if pinned else plan.gemm(m, floats)
+        first = None
         if self._prepares and scales is None and not run.takes_floats:
-            values, scales = (self._preparers.get(dtype) or self._preparer(self.gpu, dtype))(values)
-        return run(self._weights, values, scales, bias, out)
+            first = (self._preparers.get(dtype) or self._preparer(self.gpu, dtype)).first
+        return run(self._weights, values, scales, bias, out, None, first)
 
     def quantize_activation(self, x: torch.Tensor, w: Weight) -> Activation:
         if not self._quantizes:
@@ -108,12 +120,12 @@ class Binding:
             made = reference.quantize_activation(x, w._plain())
             values, scales = made.values, made.scales
         else:
-            values, scales = (self._preparers.get(dtype) or self._preparer(self.gpu, dtype))(x)
+            values, scales = (self._preparers.get(dtype) or self._preparer(self.gpu, dtype)).alone(x)
         return Activation._made(values, scales, self._format, dtype, w._input_key)
 
     def _plan(self, gpu: Gpu, dtype: torch.dtype, out_dtype: torch.dtype) -> gemm.Plan:
         names = float_name("x", dtype), float_name("out_dtype", out_dtype)
-        layer = Layer(self._format, self._n, self.gemm_k, gpu.arch, *names)
+        layer = Layer(self._format, self._n, self.gemm_k, gpu.arch, *names, experts=self._experts)
         return self._plans.setdefault((dtype, out_dtype), gemm.plan(gpu, layer))
 
     def _preparer(self, gpu: Gpu, dtype: torch.dtype) -> Prepare:
@@ -124,19 +136,21 @@ class Binding:
     def _gatherer(self, gpu: Gpu) -> Prepare:
         gather = prepare.gatherer(gpu, GatherSpec(gpu.arch, self._k))
         columns, width = self._tensors["columns"].data_ptr(), self.gemm_k
-        return lambda x: (gather(x, columns, width), None)
+        return Prepare(lambda x: (gather(x, columns, width), None), gather.first(columns, width))
 
     def _quantizer(self, gpu: Gpu, dtype: torch.dtype) -> Prepare:
         layer = Layer(self._format, self._n, self._k, gpu.arch, float_name("x", dtype))
         if layer.preparation == "quantize":
             quantize, scale = prepare.quantizer(gpu, QuantizeSpec.of(layer)), self._tensors.get("input_scale")
-            return quantize if scale is None else partial(quantize, static_scale=scale.data_ptr())
+            address = 0 if scale is None else scale.data_ptr()
+            return Prepare(partial(quantize, static_scale=address), quantize.first(address))
         spec = RotateSpec.of(layer)
         rotate, gain = prepare.rotator(gpu, spec), spec.hadamard**-0.5
-        permutation, signs, boundaries = (
+        order, signs, edges = (
             self._tensors[name].data_ptr() for name in ("permutation", "signs", "boundaries")
         )
-        return lambda x: rotate(x, permutation, signs, boundaries, reference.NORM_EPS, gain)
+        rotation = order, signs, edges, reference.NORM_EPS, gain
+        return Prepare(lambda x: rotate(x, *rotation), rotate.first(*rotation))
 
     def _checked_floats(self, x: object) -> torch.Tensor:
         values = checked_tensor("x", x, self._dtypes, device=self._device)
@@ -161,6 +175,58 @@ class Binding:
             check_rotation(x, w)
 
 
+class ExpertBinding(Binding):
+    def linear(self, *_: Any, **__: Any) -> NoReturn:
+        raise ArgumentError(f"w must have shape [N, K]; got {self._experts} experts: use kgen.grouped_linear")
+
+    def grouped_linear(
+        self,
+        x: torch.Tensor | Activation,
+        w: Weight,
+        offsets: torch.Tensor,
+        bias: torch.Tensor | None,
+        rows: torch.Tensor | None,
+        out: torch.Tensor | None,
+        out_dtype: torch.dtype | None,
+        pinned: Callable[[Gpu, bool], gemm.Gemm] | None = None,
+    ) -> torch.Tensor:
+        if isinstance(x, Activation):
+            self._check_activation(x, w)
+            values, scales, dtype = x._values, x._scales, x._dtype
+        else:
+            values, scales, dtype = self._checked_floats(x), None, x.dtype
+        checked_matrix("x", values, [values.dtype], "tokens, K")
+        checked_tensor("offsets", offsets, [torch.int32], (self._experts + 1,), self._device)
+        if rows is not None and checked_tensor("rows", rows, [torch.int32], None, self._device).dim() != 1:
+            raise ArgumentError(f"rows must have shape [M]; got {list(rows.shape)}")
+        m = len(values if rows is None else rows)
+        if bias is not None:
+            checked_tensor("bias", bias, FLOATS, (self._experts, self._n), self._device)
+        if out is not None:
+            _check_out(out, FLOATS if out_dtype is None else [out_dtype], (m, self._n), self._device)
+        out_dtype = out.dtype if out is not None else out_dtype or dtype
+        if self.gpu is None or m == 0:
+            y = values.new_zeros((m, self._n), dtype=out_dtype) if out is None else out.clone()
+            if m:
+                reference.grouped_linear(x, w._plain, offsets, bias, rows, y)
+            return y if out is None else out.copy_(y)
+
+        plan = self._plans.get((dtype, out_dtype)) or self._plan(self.gpu, dtype, out_dtype)
+        floats = scales is None and self._gemm_may_quantize
+        run = pinned(self.gpu, floats) if pinned else plan.gemm(m, floats)
+        first = None
+        if self._prepares and scales is None and not run.takes_floats:
+            preparer = self._preparers.get(dtype) or self._preparer(self.gpu, dtype)
+            if rows is None:
+                first = preparer.first
+            else:  # a token that several experts take is quantized once
+                values, scales = preparer.alone(values)
+        if rows is not None:
+            pick = prepare.picker(self.gpu, values.shape[1] * values.itemsize)
+            values, scales = pick(values, scales, rows.contiguous())
+        return run(self._weights, values, scales, bias, out, offsets.contiguous(), first)
+
+
 def check_rotation(x: Activation, w: Weight) -> None:
     """In w4a4, codes of the right type and shape mean nothing under another rotation or codebook."""
     if not x._format.scheme == w._format.scheme == "w4a4":
@@ -177,9 +243,12 @@ def _activation_kind(format: Format) -> tuple[object, ...]:
 
 
 def _check_out(
-    out: object, dtypes: list[torch.dtype] | tuple[torch.dtype, ...], x: torch.Tensor, n: int
+    out: object,
+    dtypes: list[torch.dtype] | tuple[torch.dtype, ...],
+    shape: tuple[int, ...],
+    device: torch.device,
 ) -> None:
-    checked = checked_tensor("out", out, dtypes, (*x.shape[:-1], n), x.device)
+    checked = checked_tensor("out", out, dtypes, shape, device)
     if not checked.is_contiguous() and torch._debug_has_internal_overlap(checked) == 1:
         raise ArgumentError(f"out must not repeat its elements; got strides {list(checked.stride())}")
     if checked.requires_grad and torch.is_grad_enabled():

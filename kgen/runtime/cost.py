@@ -12,6 +12,7 @@ from functools import cache
 from pathlib import Path
 
 from kgen.formats import ceil_div
+from kgen.routing import busiest, likely_token_tiles, weights_read
 from kgen.spec import MmaSpec, Spec, WgmmaRsSpec, WgmmaSsSpec
 
 WEIGHTS_FILE = Path(__file__).with_name("cost_weights.json")
@@ -36,16 +37,17 @@ def counts(spec: Spec, m: int, sms: int) -> tuple[Counts, Counts]:
     """The resources that work side by side, and the steps that come on top."""
     layer, scheme = spec.layer, spec.layer.scheme
     tokens, channels, resident = spec.tokens, spec.channels, spec.resident
-    blocks = ceil_div(m, tokens) * ceil_div(layer.n, spec.cluster_channels) * spec.cluster
+    rows = min(busiest(layer, m), tokens)
+    blocks = likely_token_tiles(layer, m, tokens) * ceil_div(layer.n, spec.cluster_channels) * spec.cluster
     usable = int(sms * _CLUSTER_REACH.get(spec.cluster, 1.0))
     slots, share = usable * resident, ceil_div(blocks, usable)
     waves = ceil_div(blocks, slots)
     k = layer.blocks * scheme.block_k / spec.split
     row_bytes, weight_bytes = k * scheme.operand_bytes, channels * k * scheme.bits / 8
-    token_bytes = min(m, tokens) * row_bytes
+    token_bytes = rows * row_bytes
     decode = channels * row_bytes / 128 * _DECODE_INSTRUCTIONS[scheme.decoder] / 4 / _CYCLES
     tensor = max(tokens, 8) * channels * row_bytes / 8192 / _CYCLES
-    dram = layer.n * layer.weight_row_bytes / 3.1e6
+    dram = weights_read(layer, m) * layer.n * layer.weight_row_bytes / 3.1e6
     pair = spec.cluster // spec.split
     resources = {
         "dram": dram,
@@ -65,7 +67,7 @@ def counts(spec: Spec, m: int, sms: int) -> tuple[Counts, Counts]:
         "second_launch": float(layer.preparation is not None and not spec.fused),
     }
     if isinstance(spec, MmaSpec):
-        _count_mma(spec, min(m, tokens), waves, share, decode + tensor, resources, steps)
+        _count_mma(spec, rows, waves, share, decode + tensor, resources, steps)
     else:
         _count_wgmma(spec, waves, share, decode, tensor, resources, steps)
     return resources, steps
@@ -87,8 +89,8 @@ def _count_mma(
     steps["ring_barriers"] = waves * laps * 0.1 * (spec.stages > 1)
     steps["serial_work"] = waves * one_warp
     steps["token_wait"] = waves * rows * layer.operand_row_bytes / 80e3 * (spec.stages == 1)
-    steps["fused"] = waves * spec.fused * (0.3 + rows * layer.k / spec.threads / 100)
-    steps["fused_work"] = share * spec.fused * rows * layer.k / 3e4
+    steps["fused"] = waves * bool(spec.fused) * (0.3 + rows * layer.k / spec.threads / 100)
+    steps["fused_work"] = share * (0, rows, max(rows, 8))[spec.fused] * layer.k / 3e4
     steps["reduction"] = share * rows * spec.channels * spec.warps_k / 2e4
 
 

@@ -15,12 +15,13 @@ from kgen.render import render
 from kgen.runtime import select
 from kgen.runtime.arguments import Weights, aligned_rows, output_pitch, overlaps, strided
 from kgen.runtime.driver import Gpu
+from kgen.runtime.prepare import First
 from kgen.runtime.usage import needed
 from kgen.spec import MmaSpec, Spec
 
 TORCH_TYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 
-_PARAMS = struct.Struct("72sQq24s24sQqi36x")  # templates/gemm.cuh, after the tensor maps
+_PARAMS = struct.Struct("72sQq24s24sQqQi28x")  # templates/gemm.cuh, after the tensor maps
 _EXPAND = struct.Struct("QqQQq")
 _NO_MAP = bytes(128)
 _MAX_SCALE_STRIDE = 1 << 20  # a tile's block scales are addressed with 32 bits
@@ -43,7 +44,7 @@ class Gemm:
         self._boxes = None
         if not isinstance(spec, MmaSpec):
             weight_map = (
-                layer.n,
+                layer.n * (layer.experts or 1),
                 layer.weight_row_bytes,
                 layer.weight_row_bytes,
                 spec.channels,
@@ -64,15 +65,25 @@ class Gemm:
         scales: torch.Tensor | None,
         bias: torch.Tensor | None,
         out: torch.Tensor | None,
+        routes: torch.Tensor | None = None,
+        first: First | None = None,
     ) -> torch.Tensor:
-        """`x` has at least one token. `scales` has its leading dimensions, and then any groups."""
+        """`x` has at least one token. `scales` has its leading dimensions, and then any groups.
+
+        A layer of experts takes contiguous int32 `routes`, and leaves the rows that they omit as they are.
+        `first` makes the operands and their scales, if x is not those already.
+        """
         *tokens, width = x.shape
         m, n = x.numel() // width, self._n
         result, out_pitch = out, None
-        if out is not None and not overlaps(out, x, scales, bias, *w.tensors):
+        if out is not None and not overlaps(out, x, scales, bias, routes, *w.tensors):
             out_pitch = output_pitch(out, m, n, self._out_alignment)
         if result is None or out_pitch is None:
-            result, out_pitch = x.new_empty((*tokens, n), dtype=self._out_dtype), n
+            # PyTorch takes a microsecond longer over a tuple of sizes, and again over a dtype.
+            same, out_pitch = x.dtype is self._out_dtype, n
+            result = x.new_empty(*tokens, n) if same else x.new_empty(*tokens, n, dtype=self._out_dtype)
+            if out is not None and routes is not None:
+                result.copy_(out)
         blocks = self._grid(m)
         if blocks > _MAX_BLOCKS:
             raise ArgumentError(f"m must fit {_MAX_BLOCKS} tiles of {self.spec.name}; got {m}")
@@ -82,22 +93,29 @@ class Gemm:
             scales = scales.reshape((m, -1) if self._grouped else m)
         if scales is not None and self._grouped and scales.stride(0) > _MAX_SCALE_STRIDE:
             scales = scales.clone(memory_format=torch.contiguous_format)
-        if self._expand:
-            launch, rows = self._expand
-            operands = x.new_empty((m, self._operand_bytes))
-            expanded = operands.data_ptr()
-            launch(-(-m // rows), 1, _EXPAND.pack(address, pitch, w.token_codebook, expanded, m))
-            address, pitch = expanded, self._operand_bytes
+        token_scales = strided(scales)
+        if first or self._expand:
+            expanded_bytes = m * self._operand_bytes if self._expand else 0
+            scratch = x.new_empty((expanded_bytes + (m * first.token_bytes if first else 0)) // x.itemsize)
+            expanded = scratch.data_ptr()
+            if first:
+                pitch, token_scales = first.into(address, pitch, m, expanded + expanded_bytes)
+                address = expanded + expanded_bytes
+            if self._expand:
+                launch, rows = self._expand
+                launch(-(-m // rows), 1, _EXPAND.pack(address, pitch, w.token_codebook, expanded, m))
+                address, pitch = expanded, self._operand_bytes
 
         out_address = result.data_ptr()
         packed = _PARAMS.pack(
             w.packed,
             address,
             pitch,
-            strided(scales),
-            strided(bias),
+            token_scales,
+            strided(bias, routes is not None),
             out_address,
             out_pitch,
+            0 if routes is None else routes.data_ptr(),
             m,
         )
         if self._boxes:

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import struct
+from collections.abc import Callable
 from functools import cache, cached_property
+from typing import NamedTuple
 
 import torch
 
 from kgen.formats import FP8_BLOCK, ceil_div, round_up
-from kgen.preparations import GatherSpec, QuantizeSpec, RotateSpec
+from kgen.preparations import GatherSpec, PickSpec, QuantizeSpec, RotateSpec
 from kgen.render import Renderable, render
-from kgen.runtime.arguments import aligned_rows
+from kgen.runtime.arguments import aligned_rows, float_scales, strided
 from kgen.runtime.driver import Gpu, Launch
 from kgen.runtime.usage import needed
 
 _QUANTIZE = struct.Struct("QqQQqqQ")
 _GATHER = struct.Struct("QqQQii")
+_PICK = struct.Struct("QqQQQqqQii")
 _ROTATE = struct.Struct("QqQQQQQff")
 
 
@@ -23,6 +26,18 @@ def _padded_rows(x: torch.Tensor, width: int, dtype: torch.dtype) -> torch.Tenso
     """Empty bytes, a row for each of x's, that a GEMM can take without a copy."""
     rows = x.new_empty((*x.shape[:-1], round_up(width, 16)), dtype=dtype)
     return rows[..., :width] if width % 16 else rows
+
+
+# From tokens at an address with their pitch, their count and a scratch address, to the pitch of the operands
+# that it leaves there, and their scales as a GEMM takes them.
+Into = Callable[[int, int, int, int], tuple[int, bytes]]
+
+
+class First(NamedTuple):
+    """A kernel that runs just ahead of a GEMM. It makes no tensors, which cost more than its launch."""
+
+    token_bytes: int  # of scratch
+    into: Into
 
 
 class Launcher:
@@ -66,6 +81,16 @@ class Quantizer(Launcher):
             self._launch(m, 1, _QUANTIZE.pack(address, pitch, *outputs, *strides, static_scale))
         return values, scales
 
+    def first(self, static_scale: int) -> First:
+        width, groups = round_up(self._k, 16), self._groups or 1
+
+        def into(address: int, pitch: int, m: int, scratch: int) -> tuple[int, bytes]:
+            scales = scratch + m * width
+            self._launch(m, 1, _QUANTIZE.pack(address, pitch, scratch, scales, 1, m, static_scale))
+            return width, float_scales(scales, m)
+
+        return First(width + 4 * groups, into)
+
 
 class Rotator(Launcher):
     def __init__(self, gpu: Gpu, spec: RotateSpec) -> None:
@@ -83,10 +108,24 @@ class Rotator(Launcher):
         if m:
             x, address, pitch = aligned_rows(x, m, k)
             outputs = values.data_ptr(), norms.data_ptr()
-            packed = _ROTATE.pack(address, pitch, permutation, signs, boundaries, *outputs, eps, gain)
-            # Every block reads its whole row, so a row is shared out only while the card has room.
-            self._launch(m, min(self._spans, self._blocks_wanted // m or 1), packed)
+            self._run(m, _ROTATE.pack(address, pitch, permutation, signs, boundaries, *outputs, eps, gain))
         return values, norms
+
+    def first(self, permutation: int, signs: int, boundaries: int, eps: float, gain: float) -> First:
+        width = round_up((self._k + 1) // 2, 16)
+
+        def into(address: int, pitch: int, m: int, scratch: int) -> tuple[int, bytes]:
+            norms = scratch + m * width
+            self._run(
+                m, _ROTATE.pack(address, pitch, permutation, signs, boundaries, scratch, norms, eps, gain)
+            )
+            return width, float_scales(norms, m)
+
+        return First(width + 4, into)
+
+    def _run(self, m: int, packed: bytes) -> None:
+        # Every block reads its whole row, so a row is shared out only while the card has room.
+        self._launch(m, min(self._spans, self._blocks_wanted // m or 1), packed)
 
 
 class Gatherer(Launcher):
@@ -96,13 +135,44 @@ class Gatherer(Launcher):
 
     def __call__(self, x: torch.Tensor, columns: int, width: int) -> torch.Tensor:
         """[..., width], given the address of a Weight's stored columns."""
-        m, octets = x.numel() // self._k, width // 8
         gathered = x.new_empty((*x.shape[:-1], width))
-        if m:
+        if m := x.numel() // self._k:
             x, address, pitch = aligned_rows(x, m, self._k)
-            spans = min(ceil_div(octets, self._threads), self._blocks_wanted // m or 1)
-            self._launch(m, spans, _GATHER.pack(address, pitch, columns, gathered.data_ptr(), octets, spans))
+            self.first(columns, width).into(address, pitch, m, gathered.data_ptr())
         return gathered
+
+    def first(self, columns: int, width: int) -> First:
+        octets, no_scales = width // 8, strided(None)
+
+        def into(address: int, pitch: int, m: int, scratch: int) -> tuple[int, bytes]:
+            spans = min(ceil_div(octets, self._threads), self._blocks_wanted // m or 1)
+            self._launch(m, spans, _GATHER.pack(address, pitch, columns, scratch, octets, spans))
+            return 2 * width, no_scales
+
+        return First(2 * width, into)
+
+
+class Picker(Launcher):
+    def __call__(
+        self, x: torch.Tensor, scales: torch.Tensor | None, rows: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Rows `rows` of the matrix x, and of its scales. There is at least one."""
+        (tokens, width), m = x.shape, len(rows)
+        values = x.new_empty((m, round_up(width * x.itemsize, 16) // x.itemsize))
+        picked, scaling, words = None, (0, 0, 0, 0), 0
+        if scales is not None:
+            picked = scales.new_empty((*scales.shape[1:], m)).movedim(-1, 0)
+            scaling = scales.data_ptr(), scales.stride(0), scales.stride(-1), picked.data_ptr()
+            words = picked.numel() // m
+        x, address, pitch = aligned_rows(x, tokens, width)
+        packed = _PICK.pack(address, pitch, rows.data_ptr(), values.data_ptr(), *scaling, tokens, words)
+        self._launch(m, 1, packed)
+        return values[:, :width], picked
+
+
+@cache
+def picker(gpu: Gpu, row_bytes: int) -> Picker:
+    return Picker(gpu, PickSpec(gpu.arch, row_bytes))
 
 
 gatherer = cache(Gatherer)

@@ -9,7 +9,7 @@ from functools import lru_cache
 from kgen import space
 from kgen.formats import MAX_M
 from kgen.layer import Layer
-from kgen.preparations import ExpandSpec, gatherer_of, quantizer_of
+from kgen.preparations import ExpandSpec, gatherer_of, pickers_of, quantizer_of
 from kgen.render import Renderable
 from kgen.runtime import tables
 from kgen.runtime.cost import estimate
@@ -20,11 +20,11 @@ _WIDEST_GAP = 8  # the ratio between neighbouring anchors, as between the first 
 
 def takes_floats(spec: Spec) -> bool:
     """Whether the GEMM quantizes its own tokens."""
-    return spec.fused and spec.layer.preparation == "quantize"
+    return bool(spec.fused) and spec.layer.preparation == "quantize"
 
 
 def for_quantized_input(spec: Spec) -> Spec:
-    return replace(spec, fused=False) if isinstance(spec, MmaSpec) and takes_floats(spec) else spec
+    return replace(spec, fused=0) if isinstance(spec, MmaSpec) and takes_floats(spec) else spec
 
 
 def ranked(layer: Layer, m: int, floats: bool) -> list[Spec]:
@@ -40,7 +40,7 @@ class Menu:
         self._layer, self._floats = layer, floats
         tuned = {m: parse_tiling(layer, tiling) for m, tiling in tables.points(layer, floats).items()}
         self._specs = {m: spec for m, spec in tuned.items() if spec and (floats or not takes_floats(spec))}
-        anchors = sorted({*self._specs, *space.ANCHORS})
+        anchors = sorted({*self._specs, *space.anchors(layer)})
         while len(anchors) > len(space.ANCHORS):
             gaps = {m: above / below for below, m, above in zip(anchors, anchors[1:], anchors[2:])}
             # Measured anchors are the last to go, unless that leaves a long run of M with no kernel near it.
@@ -87,6 +87,7 @@ def kernels_for(spec: Spec, floats: bool) -> list[Renderable]:
 def all_kernels(layer: Layer, max_m: int = MAX_M) -> list[Renderable]:
     """Every kernel that the runtime can ask for on this layer, from either kind of input."""
     kernels: list[Renderable] = [first] if (first := quantizer_of(layer) or gatherer_of(layer)) else []
+    kernels += pickers_of(layer)
     for floats in (True, False):
         for spec in menu(layer, floats).up_to(max_m):
             kernels += kernels_for(spec, floats)

@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -23,7 +24,7 @@ Table = dict[str, dict[int, str]]  # a layer's key -> M -> tiling
 
 def key_of(layer: Layer, floats: bool) -> str:
     """Element types are left out: they do not change which tiling is best."""
-    loader = [] if layer.storage in ("packed", "rows") else [layer.storage]
+    loader = [] if layer.storage == "packed" else [layer.storage]
     return " ".join([layer.arch, layer.label, *loader, *(["floats"] if floats else [])])
 
 
@@ -79,6 +80,7 @@ def _tables(paths: tuple[str, ...]) -> list[Table]:
 
 def points(layer: Layer, floats: bool) -> Mapping[int, str]:
     """What the tables know of a layer. The user's come before the shipped ones."""
-    keys = key_of(layer, False), key_of(layer, floats)
+    alike = replace(layer, storage="packed") if layer.storage == "rows" else layer
+    keys = key_of(alike, False), key_of(layer, False), key_of(layer, floats)
     known = (table.get(key, {}) for table in _tables(user_paths()) for key in keys)
     return {m: tiling for each in known for m, tiling in each.items()}

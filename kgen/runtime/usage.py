@@ -32,9 +32,9 @@ def needed(need: Need) -> Iterator[None]:
 def prebuild_command(need: Need) -> str:
     program = "python -m kgen.prebuild"
     if isinstance(need, Layer):
-        plain = Layer(need.format, need.n, need.k, need.arch, need.dtype, need.dtype)
+        plain = Layer(need.format, need.n, need.k, need.arch, need.dtype, need.dtype, experts=need.experts)
         if need == plain:
-            shape = f"--shape {need.n}x{need.k} --dtype {need.dtype} --arch {need.arch}"
+            shape = f"--shape {need.shape_text} --dtype {need.dtype} --arch {need.arch}"
             return f"{program} --scheme {shlex.quote(manifest.spell_format(need.format))} {shape}"
     return f"echo {shlex.quote(manifest.line_of(need))} | {program} --manifest /dev/stdin"
 

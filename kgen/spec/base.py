@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, fields
 from typing import ClassVar
 
-from kgen.layer import Layer
+from kgen.layer import INDEXED_TOKENS, Layer
 from kgen.program import SHARED_BYTES
 
 SM_REGISTERS = 1 << 16
@@ -36,6 +36,11 @@ class GemmSpec:
     @property
     def arch(self) -> str:
         return self.layer.arch
+
+    def _schedule_fault(self, tokens: int) -> str | None:
+        if self.layer.schedule == "indices" and INDEXED_TOKENS % tokens:
+            return "its tiles could straddle two experts"
+        return None
 
     def _shared_room(self, resident: int) -> int:
         return (SHARED_BYTES[self.arch] + RESERVED_SHARED_BYTES) // resident - RESERVED_SHARED_BYTES

@@ -9,7 +9,10 @@ from typing import ClassVar
 from kgen.formats import SEGMENT_BYTES, ceil_div, round_up
 from kgen.layer import FLOAT_BYTES
 from kgen.program import SHARED_BYTES
+from kgen.routing import most_token_tiles
 from kgen.spec.base import RESERVED_SHARED_BYTES, SM_REGISTERS, GemmSpec
+
+BY_BLOCK, BY_WARP = 1, 2  # values of `fused`
 
 
 @dataclass(frozen=True)
@@ -21,7 +24,7 @@ class MmaSpec(GemmSpec):
     warps_n: int
     warps_k: int
     depth: int
-    fused: bool = False  # each block prepares its own tokens: see Layer.preparation
+    fused: int = 0  # who takes the last step of Layer.preparation: an earlier kernel, each block or each warp
 
     mainloop: ClassVar = "mma"
     template: ClassVar = "mma.cu"
@@ -44,11 +47,38 @@ class MmaSpec(GemmSpec):
         return 32 * self.warps_n * self.warps_k
 
     def grid(self, m: int, sms: int) -> int:
-        return ceil_div(m, self.tokens) * ceil_div(self.layer.n, self.channels)
+        return most_token_tiles(self.layer, m, self.tokens) * ceil_div(self.layer.n, self.channels)
 
     @property
     def out_alignment(self) -> int:
         return FLOAT_BYTES[self.layer.out_dtype]
+
+    @property
+    def staged(self) -> bool:
+        return self.fused != BY_WARP
+
+    @property
+    def token_feed(self) -> str:
+        """A file of templates/tokens."""
+        return ("copy", str(self.layer.preparation), "expand_own")[self.fused]
+
+    trigger_late: ClassVar = False
+    evict_first: ClassVar = False
+    load_hint: ClassVar = ".L1::no_allocate.L2::256B"
+
+    def _row_share(self, total: int) -> int:
+        layer = self.layer
+        if not layer.borrowed or not layer.weights_aligned or layer.experts:
+            return 0
+        return min(layer.weight_row_bytes, total // layer.n // 128 * 128)
+
+    @property
+    def early_bytes(self) -> int:
+        return self._row_share(6 << 20)
+
+    @property
+    def late_bytes(self) -> int:
+        return self.early_bytes
 
     @property
     def expand_depth(self) -> int:
@@ -65,10 +95,10 @@ class MmaSpec(GemmSpec):
     def _shared_bytes(self, stages: int) -> int:
         layer = self.layer
         blocks = layer.blocks if stages == 1 else self.depth * self.warps_k
-        operands = stages * (blocks * layer.scheme.fields * SEGMENT_BYTES + 64)
+        operands = stages * (self.staged * blocks * layer.scheme.fields * SEGMENT_BYTES + 64)
         sums = 4 * self.warps_k * (self.channels + 4)
         scales = 4 * (layer.groups if layer.tokens_grouped else 1)
-        return self.tokens * (operands + sums + scales) + self.threads // 8 + 16
+        return self.tokens * (operands + sums + scales) + self.threads // 8 + layer.schedule_bytes
 
     @property
     def shared_bytes(self) -> int:
@@ -87,7 +117,14 @@ class MmaSpec(GemmSpec):
         sums = 4 * self.row_tiles * octets * (2 if layer.group_k else 1)
         working = (12 if layer.group_k else 7) * (octets + self.row_tiles) + 12 * (octets // 2)
         base = 24 + 10 * (layer.scheme.bits < 4) + 20 * (layer.k % 128 != 0)  # the last for tail guards
-        return base + ring + max(sums + working, 26 * self.fused)
+        base += 12 * bool(layer.experts)  # an expert's addresses are not constants
+        if not self.staged:
+            ring += 8 + (4 * self.depth + 10) * octets
+        if layer.blocks <= 2 * self.warps_k or layer.scheme.bits == 3:  # ptxas overlaps these blocks further
+            ring += 8 * self.row_tiles * (layer.scheme.bits == 3) * runs // 4 + 4 * octets * bool(
+                layer.group_k
+            )
+        return base + ring + max(sums + working, 26 * (self.fused == BY_BLOCK))
 
     @property
     def resident(self) -> int:
@@ -105,12 +142,14 @@ class MmaSpec(GemmSpec):
             return "its sizes must be positive"
         if self.threads % self.channels or not self.tokens <= self.threads <= 1024:
             return "its threads must be a multiple of its channels, at least its tokens and at most 1024"
-        if self.fused not in (False, True):
-            return "it is either fused or not"
+        if self.fused not in (0, BY_BLOCK, BY_WARP):
+            return "it is fused by block, by warp or not at all"
+        if self.fused == BY_WARP and layer.preparation == "quantize":
+            return "a warp cannot find a token's scale alone"
         if self.fused and layer.preparation is None:
             return f"{layer.format.scheme} has no preparation to fuse"
         if self.fused and layer.preparation == "quantize" and self.threads // 32 % self.tokens:
             return "each token that it quantizes needs whole warps"
         if self.registers > 248 or self.resident < 1:
             return "it needs more registers or shared memory than an SM has"
-        return None
+        return self._schedule_fault(self.tokens)

@@ -10,6 +10,7 @@ from typing import ClassVar
 from kgen.formats import FP8_BLOCK, ceil_div
 from kgen.layer import FLOAT_BYTES, Layer
 from kgen.program import HOPPER
+from kgen.routing import most_token_tiles
 from kgen.spec.base import SM_REGISTERS, GemmSpec
 
 
@@ -45,6 +46,19 @@ class _Wgmma(GemmSpec):
         return self.rows if self.decodes else self.columns
 
     @property
+    def passes(self) -> int:
+        """FP8's partial sums have room beside a wide tile's only half at a time."""
+        return 2 if self.layer.operand == "e4m3" and self.columns > 192 else 1
+
+    @property
+    def wgmma_columns(self) -> int:
+        return self.columns // self.passes
+
+    @property
+    def a_in_registers(self) -> bool:
+        return self.decodes or self.passes > 1
+
+    @property
     def cluster(self) -> int:
         return self.pair * self.split
 
@@ -58,7 +72,7 @@ class _Wgmma(GemmSpec):
 
     def grid(self, m: int, sms: int) -> int:
         """Unless K is split, blocks take tile after tile, so the card's worth is enough."""
-        tiles = ceil_div(m, self.tokens) * ceil_div(self.layer.n, self.cluster_channels)
+        tiles = most_token_tiles(self.layer, m, self.tokens) * ceil_div(self.layer.n, self.cluster_channels)
         room = max(1, sms * self.resident // self.pair)
         return (tiles if self.split > 1 else min(tiles, room)) * self.cluster
 
@@ -120,7 +134,8 @@ class _Wgmma(GemmSpec):
             self.warpgroups * self.staging * self.piece_columns * 128
             + 4 * self.tokens
             + 8 * self.channels
-            + 96
+            + self.layer.schedule_bytes
+            + 80
         )
 
     @property
@@ -187,7 +202,9 @@ class _Wgmma(GemmSpec):
             return "wgmma needs sm_90a, and weights and scales in a layout that it can copy"
         if min(self.warpgroups, self.row_tiles, self.columns, self.cluster, self.blocks, self.resident) < 1:
             return "its sizes must be positive"
-        if self.columns % (16 if layer.operand == "i8" and self.columns > 32 else 8):
+        if self.wgmma_columns * self.passes != self.columns or self.wgmma_columns % (
+            16 if layer.operand == "i8" and self.columns > 32 else 8
+        ):
             return "wgmma has no such width"
         if max(self.rows, self.columns) > 256:
             return "a copy is at most 256 rows high"
@@ -205,11 +222,11 @@ class _Wgmma(GemmSpec):
             return "its staging is out of range"
         if self.registers > self.consumer_registers or self._spare_bytes < 0:
             return "it needs more registers or shared memory than an SM has"
-        if self.columns // 2 + 32 > self.launch_registers:
+        if self.wgmma_columns // 2 + 32 > self.launch_registers:
             return "ptxas wants one wgmma to fit the registers that a thread is launched with"
         if self.split > 1 and not self._sums_fit():
             return "its rings are too small to hold its sums for the cluster"
-        return None
+        return self._schedule_fault(self.tokens)
 
     def _sums_fit(self) -> bool:
         sums = 4 * self.tokens * (self.channels + 8)
@@ -269,7 +286,7 @@ class WgmmaSsSpec(_Wgmma):
         if not self.layer.group_k:
             return sums
         runs = self.columns // self.run_columns
-        return sums + self.columns // 2 + 3 * runs
+        return sums + self.wgmma_columns // 2 + 3 * runs + 6 * (self.passes > 1)
 
     def fault(self) -> str | None:
         if self.layer.scheme.decoder != "bytes" or self.blocks != 1:

@@ -2,7 +2,7 @@
 struct Codebook {
   Chunk table;
 
-  DEVICE explicit Codebook(Chunk table) : table(table) {}
+  DEVICE explicit Codebook(Chunk table = {}) : table(table) {}
   // If ptxas saw that all lanes hold the same table, it would copy it from a uniform register for each prmt.
   DEVICE explicit Codebook(const i8* entries)
       : table(reinterpret_cast<const Chunk*>(entries)[ptx::opaque_zero()]) {}

@@ -1,10 +1,11 @@
-// y = x W^T + bias, for x of m rows and W of N rows, each K long.
+// y = x W^T + bias, for x of m rows and W of N rows, each K long. Each expert, if any, has its own W.
 //
 // The fragment contract. A weight row is a run of blocks, and a block is SEGMENTS segments of 64 bytes.
 // It decodes to FIELDS segments of operand bytes: given word j of each stored segment, the decoder
 // returns word j of any one field. It never learns j, so a mainloop may deal words to lanes as it likes.
 constexpr int N = {{ layer.n }};
 constexpr int K = {{ layer.k }};
+constexpr int EXPERTS = {{ layer.experts }};
 constexpr int BITS = {{ scheme.bits }};
 constexpr int BLOCK_K = {{ scheme.block_k }};
 constexpr int BLOCKS = ceil_div(K, BLOCK_K);
@@ -15,10 +16,12 @@ constexpr int FIELD_K = BLOCK_K / FIELDS;
 constexpr int WEIGHT_ROW_BYTES = {{ layer.weight_row_bytes }};
 constexpr int TOKEN_ROW_BYTES = {{ layer.operand_row_bytes }};
 constexpr bool WEIGHTS_ALIGNED = {{ layer.weights_aligned }};
+constexpr bool BORROWED = {{ layer.borrowed }};  // the kernel ahead may still be writing the weights
 
 constexpr int GROUP_K = {{ layer.group_k }};  // weights that share a Group; 0 where the epilogue scales alone
 constexpr bool PROMOTED = {{ layer.promoted }};  // a group's sum needs scaling, unless its operands have been
 constexpr int GROUPS = {{ layer.groups }};
+constexpr int GROUP_PITCH = ceil_div(N, 4) * 4;  // a weight row's own are stored as [GROUPS][GROUP_PITCH]
 constexpr bool TOKENS_SCALED = {{ layer.tokens_scaled }};  // by one scale a token, in the epilogue
 constexpr bool TOKENS_GROUPED = {{ layer.tokens_grouped }};  // or by one for each group
 
@@ -43,7 +46,6 @@ struct Weights {
   const i8* token_codebook;
   const float* steps;  // the values of one unit of each codebook,
   float step;          // or their product
-  int settled;         // no kernel that may still be running writes any of the above
 };
 
 struct alignas(64) Params {
@@ -57,6 +59,7 @@ struct alignas(64) Params {
   Strided bias;
   Out* out;
   i64 out_pitch;
+  const int* routes;  // the schedule's
   int m;
 };
 
@@ -76,22 +79,38 @@ template <class AnyGroup> DEVICE AnyGroup in_half(AnyGroup group, int) { return 
 // Rows past the end repeat the last one. Their results are never stored.
 DEVICE int real_channel(int channel) { return N % CLUSTER_CHANNELS == 0 ? channel : smaller(channel, N - 1); }
 
-DEVICE Strided::Pending fetch_channel_scale(const Params& p, int channel) {
-  return Finish::CHANNELS_SCALED ? p.w.scales.fetch(Finish::scale_index(channel)) : Strided::Pending{};
+DEVICE Weights weights_of(const Params& p, int expert) {
+  Weights w = p.w;
+  w.codes += i64(expert) * N * WEIGHT_ROW_BYTES;
+  w.groups += i64(expert) * GROUPS * GROUP_PITCH * sizeof(Group);
+  w.scales = w.scales.of(expert);
+  return w;
 }
 
-struct Tile { int token, channel; };
+DEVICE Strided::Pending fetch_channel_scale(const Weights& w, int channel) {
+  return Finish::CHANNELS_SCALED ? w.scales.fetch(Finish::scale_index(channel)) : Strided::Pending{};
+}
+
+struct Place { int token, channel; };
+struct Tile : Place { int end, expert; };  // tokens from `end` on are not this expert's
+constexpr int ACROSS = ceil_div(N, CLUSTER_CHANNELS);
 
 // Tiles go down a band of tokens before they move across, so that one wave's operands fit in L2.
-DEVICE Tile tile_at(u32 index, int m) {
-  constexpr u32 WIDTH = CLUSTER_CHANNELS, BAND = larger(2048 / TOKENS, 1), ACROSS = ceil_div(N, WIDTH);
+DEVICE Place corner_at(u32 index, int m) {
+  constexpr u32 WIDTH = CLUSTER_CHANNELS, BAND = larger(2048 / TOKENS, 1);
   if (m <= TOKENS) return {0, int(index * WIDTH)};
   const u32 top = index / ACROSS / BAND * BAND, within = index - top * ACROSS;
   const u32 height = smaller(BAND, ceil_div(m, TOKENS) - top);
   return {int((top + within % height) * TOKENS), int(within / height * WIDTH)};
 }
 
+// A Schedule lives in shared memory and numbers the tiles. The whole block calls prepare() first, which says
+// whether it has any. In a RAGGED one, a tile's spare rows may be another expert's, and must not be stored.
+{% include "schedules/" ~ layer.schedule ~ ".cuh" %}
+
+DEVICE Out rounded(float value) {
+  return from_bits<Out>(SAME<Out, f32> ? ptx::as_bits(value) : ptx::pack<Half>(value, 0.f));
+}
 DEVICE void store_output(const Params& p, int token, int channel, float value) {
-  Out* to = p.out + token * p.out_pitch + channel;
-  *to = from_bits<Out>(SAME<Out, f32> ? ptx::as_bits(value) : ptx::pack<Half>(value, 0.f));
+  p.out[token * p.out_pitch + channel] = rounded(value);
 }

@@ -13,11 +13,12 @@ constexpr int ROW_TILES = {{ spec.row_tiles }};
 constexpr int WARPS_K = {{ spec.warps_k }};
 constexpr int DEPTH = {{ spec.depth }};
 constexpr int STAGES = {{ spec.stages }};  // of tokens: 1 holds all of K; otherwise each holds DEPTH rounds
+constexpr bool STAGED = {{ spec.staged }};  // or they never enter shared memory
 constexpr int OCTETS = ceil_div(TOKENS, 8);
 constexpr int ROUNDS = ceil_div(BLOCKS, WARPS_K);
 constexpr int LAPS = ceil_div(ROUNDS, DEPTH);
 constexpr int STAGE_BLOCKS = STAGES == 1 ? BLOCKS : DEPTH * WARPS_K;
-constexpr int STAGE_BYTES = STAGE_BLOCKS * FIELDS * 64;
+constexpr int STAGE_BYTES = STAGED * STAGE_BLOCKS * FIELDS * 64;
 constexpr int RUN_FIELDS = GROUP_K ? smaller(GROUP_K / FIELD_K, FIELDS) : FIELDS;  // fields under one scale
 constexpr int RUN_K = RUN_FIELDS * FIELD_K;
 constexpr int RUNS = FIELDS / RUN_FIELDS;
@@ -28,7 +29,11 @@ struct Shared {
   Sum sums[WARPS_K][TOKENS][CHANNELS + 4];
   float token_scales[TOKENS][TOKENS_GROUPED ? GROUPS : 1];
   float scratch[THREADS / 32];
+  Schedule schedule;
 };
+
+// One block of one warp, which waits in `slot` of its ring.
+struct Turn { int lap, slot, warp_k, block; };
 
 {% include "weights/" ~ layer.loader ~ ".cuh" %}
 
@@ -36,17 +41,19 @@ struct Shared {
 {% include "prepare/" ~ layer.preparation ~ ".cuh" %}
 
 {% endif %}
-{% include "tokens/" ~ (layer.preparation if spec.fused else "copy") ~ ".cuh" %}
+{% include "tokens/" ~ spec.token_feed ~ ".cuh" %}
 
 // A lane's two rows of each tile.
 struct LaneRows {
   int first_channel;
   const u8* starts[2 * ROW_TILES];
 
-  DEVICE LaneRows(const Params& p, int first_channel) : first_channel(first_channel) {
+  DEVICE LaneRows(const Weights& w, int first_channel) : first_channel(first_channel) {
 #pragma unroll
-    for (int row = 0; row < 2 * ROW_TILES; ++row)
-      starts[row] = RowWords::lane_start(p.w.codes, channel(row), threadIdx.x % 4);
+    for (int row = 0; row < 2 * ROW_TILES; ++row) {
+      starts[row] = RowWords::lane_start(w.codes, channel(row), threadIdx.x % 4);
+      if (BORROWED) ptx::pin_global(starts[row]);
+    }
   }
   DEVICE int channel(int row) const { return real_channel(first_channel + 8 * row); }
 };
@@ -56,26 +63,30 @@ struct BlockWords {
   RowWords rows[ROW_TILES][2];
   Group groups[ROW_TILES][2][RUNS];
 
-  DEVICE void fetch(const Params& p, const LaneRows& lane, u32 block) {
+  DEVICE void fetch(const Weights& w, const LaneRows& lane, u32 block) {
     if (block >= BLOCKS) return;
 #pragma unroll
     for (int row = 0; row < 2 * ROW_TILES; ++row) {
       rows[row / 2][row % 2].fetch(lane.starts[row], block, threadIdx.x % 4);
 #pragma unroll
       for (int run = 0; run < RUNS; ++run)
-        groups[row / 2][row % 2][run] = fetch_group(p, lane.channel(row), group_at(block, run * RUN_K));
+        groups[row / 2][row % 2][run] = fetch_group(w, lane.channel(row), group_at(block, run * RUN_K));
     }
   }
 };
 
-// Weights that may not be loaded before the wait can still be brought as far as L2.
-DEVICE void prefetch_weights(const Params& p, Tile tile, int warp) {
-  constexpr int LAP_BYTES = DEPTH * WARPS_K * BLOCK_BYTES, SHARE = 65536 / CHANNELS / 128 * 128;
-  constexpr int BYTES = smaller(larger(LAP_BYTES, SHARE), WEIGHT_ROW_BYTES);
-  if (!WEIGHTS_ALIGNED || !ptx::elect()) return;
+// Brings bytes FROM to END of the tile's rows as far as L2, which is safe before the wait.
+template <int FROM, int END> DEVICE void prefetch_weights(const Weights& w, Tile tile, int warp) {
+  if (FROM >= END || !ptx::elect()) return;
 #pragma unroll 1
   for (int channel = tile.channel + warp; channel < smaller(tile.channel + CHANNELS, N); channel += THREADS / 32)
-    ptx::prefetch_l2(p.w.codes + i64(channel) * WEIGHT_ROW_BYTES, BYTES);
+    ptx::prefetch_l2(w.codes + i64(channel) * WEIGHT_ROW_BYTES + FROM, END - FROM);
+}
+
+// The loop runs once. Without it ptxas moves the wait up, past work that could be done while waiting.
+DEVICE void wait_in_place() {
+#pragma unroll 1
+  for (int turns = ptx::opaque_zero(); turns >= 0; --turns) ptx::wait_for_inputs();
 }
 
 using Sums = Sum[ROW_TILES][OCTETS][4];
@@ -83,11 +94,10 @@ using Sums = Sum[ROW_TILES][OCTETS][4];
 // Lane t holds bytes 16 t to 16 t + 15 of the field in both operands. That is not the order mma.sync
 // defines, but a sum does not mind as long as both agree.
 DEVICE void multiply_field(Sums& sums, const BlockWords& w, const Decoder& decode, int field,
-                           const u8* const (&tokens)[OCTETS], int offset) {
+                           const Tokens& feed, Turn turn) {
   Chunk b[OCTETS];
 #pragma unroll
-  for (int octet = 0; octet < OCTETS; ++octet)
-    b[octet] = *reinterpret_cast<const Chunk*>(tokens[octet] + offset + 64 * field);
+  for (int octet = 0; octet < OCTETS; ++octet) b[octet] = feed.operands(turn, field, octet);
 #pragma unroll
   for (int word = 0; word < 4; word += 2)
 #pragma unroll
@@ -105,15 +115,15 @@ DEVICE void multiply_field(Sums& sums, const BlockWords& w, const Decoder& decod
 }
 
 // sums += partial * the group's scales, in float32.
-DEVICE void promote(const Params& p, const Shared& s, Sums& sums, const Sums& partial, const BlockWords& w, int run,
-                    int group, int rows) {
+DEVICE void promote(const Weights& w, const Shared& s, Sums& sums, const Sums& partial, const BlockWords& block,
+                    int run, int group, int rows) {
 #pragma unroll
   for (int tile = 0; tile < ROW_TILES; ++tile)
 #pragma unroll
     for (int octet = 0; octet < OCTETS; ++octet)
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        float scale = group_scale(p, w.groups[tile][i / 2][run], group);
+        float scale = group_scale(w, block.groups[tile][i / 2][run], group);
         const int token = smaller(8 * octet + threadIdx.x % 4 * 2 + i % 2, rows - 1);
         if (TOKENS_GROUPED) scale *= s.token_scales[token][group];
         sums[tile][octet][i] = fmaf(partial[tile][octet][i], scale, sums[tile][octet][i]);
@@ -136,38 +146,53 @@ extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.resident }})
 {{ spec.name }}(const __grid_constant__ Params p) {
   Shared& s = shared<Shared>();
   const u32 warp = ptx::shuffle(threadIdx.x / 32, 0);  // tells the compiler that it is uniform
-  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-  const int warp_k = ptx::shuffle(warp % WARPS_K, 0), first_row = warp / WARPS_K * 16 * ROW_TILES + g;
-  const Tile tile = tile_at(blockIdx.x, p.m);
-  const int rows = smaller(TOKENS, p.m - tile.token);
+  const int g = threadIdx.x % 32 / 4;
+  const int warp_k = ROUNDS == 1 ? warp % WARPS_K : ptx::shuffle(warp % WARPS_K, 0);
+  const int first_row = warp / WARPS_K * 16 * ROW_TILES + g;
+
+  if (!{{ spec.trigger_late }}) ptx::launch_dependents();
+  if (!s.schedule.prepare(p, blockIdx.x)) return;
+  const Tile tile = s.schedule.at(p, blockIdx.x);
+  const Weights w = weights_of(p, tile.expert);
+  const Strided biases = p.bias.of(tile.expert);
+  const int rows = smaller(TOKENS, tile.end - tile.token);
   const int own_row = threadIdx.x % CHANNELS, own_channel = real_channel(tile.channel + own_row);
 
-  ptx::launch_dependents();
+  const int own_token = threadIdx.x / CHANNELS;
+  const bool stores = own_token < rows && tile.channel + own_row < N;
   if (threadIdx.x < CHANNELS) {
-    if (Finish::CHANNELS_SCALED) p.w.scales.prefetch(Finish::scale_index(own_channel));
-    p.bias.prefetch(own_channel);
+    if (BORROWED && Finish::CHANNELS_SCALED) w.scales.prefetch(Finish::scale_index(own_channel));
+    biases.prefetch(own_channel);
   }
-  if (!p.w.settled) {
-    prefetch_weights(p, tile, warp);
-    ptx::wait_for_inputs();
-  }
-  const LaneRows lane(p, tile.channel + first_row);
+  constexpr int EARLY_BYTES = {{ spec.early_bytes }}, LATE_BYTES = {{ spec.late_bytes }};
+  prefetch_weights<0, EARLY_BYTES>(w, tile, warp);
+  const LaneRows lane(w, tile.channel + first_row);
+  Tokens feed(p, s, tile.token, rows);
+  Out* out = p.out + (tile.token + own_token) * p.out_pitch + own_channel;
+  ptx::pin_global(out);
+
+  if (BORROWED) wait_in_place();
   BlockWords ring[DEPTH];
 #pragma unroll
-  for (int d = 0; d < DEPTH; ++d) ring[d].fetch(p, lane, d * WARPS_K + warp_k);
-  const Decoder decode(p.w);
+  for (int d = 0; d < DEPTH; ++d) ring[d].fetch(w, lane, d * WARPS_K + warp_k);
+  const Decoder decode(w);
+  feed.fetch_tables();
   const Finish finish(p);
-  Tokens feed(p, s, tile.token, rows);
-  ptx::wait_for_inputs();
+  Strided::Pending channel_scale = {}, bias = {};
+  if (!BORROWED) {
+    channel_scale = fetch_channel_scale(w, own_channel);
+    wait_in_place();
+  }
 
-  const auto channel_scale = fetch_channel_scale(p, own_channel);
-  const auto bias = p.bias.fetch(own_channel, Strided::MINUS_ZERO);
-  feed.start();
-
-  const u8* tokens[OCTETS];
 #pragma unroll
-  for (int octet = 0; octet < OCTETS; ++octet)
-    tokens[octet] = s.tokens[0][smaller(8 * octet + g, rows - 1)] + 16 * t;
+  for (int d = 0; d < DEPTH; ++d) feed.fetch(d, d * WARPS_K + warp_k);
+  if (stores) {
+    if (BORROWED) channel_scale = fetch_channel_scale(w, own_channel);
+    bias = biases.fetch(own_channel, Strided::MINUS_ZERO);
+  }
+  if ({{ spec.trigger_late }}) ptx::launch_dependents();
+  prefetch_weights<EARLY_BYTES, LATE_BYTES>(w, tile, warp);
+  feed.start();
 
   Sums sums = {};
 #pragma unroll 1
@@ -177,17 +202,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.resident }})
     for (int d = 0; d < DEPTH; ++d) {
       const int block = (lap * DEPTH + d) * WARPS_K + warp_k;
       if (block >= BLOCKS) break;  // also keeps ptxas from starting several blocks at once, and spilling
-      const int within_stage = STAGES == 1 ? block : d * WARPS_K + warp_k;
-      const int offset = lap % STAGES * sizeof(s.tokens[0]) + within_stage * FIELDS * 64;
 #pragma unroll
       for (int run = 0; run < RUNS; ++run) {
         Sums partial = {};
 #pragma unroll
         for (int field = run * RUN_FIELDS; field < (run + 1) * RUN_FIELDS; ++field)
-          multiply_field(PROMOTED ? partial : sums, ring[d], decode, field, tokens, offset);
-        if (PROMOTED) promote(p, s, sums, partial, ring[d], run, group_at(block, run * RUN_K), rows);
+          multiply_field(PROMOTED ? partial : sums, ring[d], decode, field, feed, {lap, d, warp_k, block});
+        if (PROMOTED) promote(w, s, sums, partial, ring[d], run, group_at(block, run * RUN_K), rows);
       }
-      if (ROUNDS > DEPTH) ring[d].fetch(p, lane, block + DEPTH * WARPS_K);
+      if (ROUNDS <= DEPTH) continue;
+      ring[d].fetch(w, lane, block + DEPTH * WARPS_K);
+      feed.fetch(d, block + DEPTH * WARPS_K);
     }
   }
 
@@ -195,13 +220,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.resident }})
   feed.publish_scales();
   ptx::sync_block();
 
-  if (tile.channel + own_row >= N) return;
-  for (int token = threadIdx.x / CHANNELS; token < rows; token += THREADS / CHANNELS) {
+  if (!stores) return;
+  for (int token = own_token; token < rows; token += THREADS / CHANNELS, out += THREADS / CHANNELS * p.out_pitch) {
     Sum sum = s.sums[0][token][own_row];
 #pragma unroll
     for (int other = 1; other < WARPS_K; ++other) sum += s.sums[other][token][own_row];
     const float token_scale = TOKENS_SCALED ? s.token_scales[token][0] : 1.f;
-    store_output(p, tile.token + token, own_channel,
-                 finish(Decoder::total(sum), token_scale, channel_scale.value()) + bias.value());
+    *out = rounded(finish(Decoder::total(sum), token_scale, channel_scale.value()) + bias.value());
   }
 }

@@ -24,6 +24,7 @@ constexpr int SHARED_BYTES = {{ spec.shared_bytes }};
 __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 __device__ constexpr int smaller(int a, int b) { return a < b ? a : b; }
 __device__ constexpr int larger(int a, int b) { return a > b ? a : b; }
+__device__ constexpr int clamped(int a, int least, int most) { return larger(least, smaller(a, most)); }
 template <class A, class B> constexpr bool SAME = false;
 template <class A> constexpr bool SAME<A, A> = true;
 

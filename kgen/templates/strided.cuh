@@ -4,14 +4,15 @@ struct Strided {
   const u8* data;  // null where there are none
   int stride, group_stride;  // in bytes
   Type type;
+  int expert_stride;
 
   // A load in flight. Nothing waits for it until value() is called.
   struct Pending {
-    u16 low, high;
+    u32 low, high;
     Type type;
     DEVICE float value() const {
-      if (type == F16) return ptx::to_float(f16{high});
-      return ptx::as_float(u32(high) << 16 | (type == F32 ? low : 0));
+      if (type == F16) return ptx::to_float(f16{u16(high)});
+      return ptx::as_float(high << 16 | (type == F32 ? low : 0));
     }
   };
 
@@ -32,6 +33,7 @@ struct Strided {
   }
 
   DEVICE Strided from(int index) const { return {data + i64(index) * stride, stride, group_stride, type}; }
+  DEVICE Strided of(int expert) const { return {data + i64(expert) * expert_stride, stride, group_stride, type}; }
 
   // Scales that change along K are F32 or UE8M0: either way, one word is loaded and then read.
   DEVICE const u32* group_word(int index, int group) const {

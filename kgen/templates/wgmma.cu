@@ -35,17 +35,17 @@ constexpr int PRODUCER_REGISTERS = {{ spec.producer_registers }};
 {% include "wgmma/epilogue.cuh" %}
 
 DEVICE void consume(const Params& p, Shared& s, int warp) {
-  if (!p.w.settled) ptx::wait_for_inputs();
+  if (BORROWED) ptx::wait_for_inputs();
   Mainloop mainloop(p, s, warp);
   const Finish finish(p);
   ptx::wait_for_inputs();
   Cursor<1> factors;
-  for (Walk walk(p); walk.more(); walk.next()) {
+  for (Walk walk(p, s); walk.more(); walk.next()) {
     Sums sums = {};
     mainloop.run(sums, walk);
     ptx::wait(s.factor_ring.full[0], factors.phase);
     Epilogue(p, s, finish, warp).store(sums, walk.tile());
-    release(s.factor_ring.empty[0]);
+    ptx::arrive(s.factor_ring.empty[0]);
     factors.advance();
   }
   if (STAGING && threadIdx.x % 128 == 0) ptx::wait_for_store_reads();
@@ -65,7 +65,8 @@ __cluster_dims__(PAIR * SPLIT, 1, 1)
     ptx::prefetch_map(p.token_map);
     if (STAGING) ptx::prefetch_map(p.out_map);
   }
-  if (warp == 0 && ptx::elect()) init_barriers(s);
+  if (warp == 1 && ptx::elect()) init_barriers(s);
+  if (!s.schedule.prepare(p, blockIdx.x / (PAIR * SPLIT))) return;  // the whole cluster does
   ptx::sync_block();
   // A pair must not signal each other's barriers before they are ready. Weights need not wait for that.
   if (PAIR > 1) ptx::cluster_arrive();

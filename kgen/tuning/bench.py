@@ -29,7 +29,10 @@ class WrongResultError(Exception):
 
 
 class Bench:
-    """One layer's weights, with an input and its right answer for the M in hand."""
+    """One layer's weights, with an input and its right answer for the M in hand.
+
+    A drop-in's kernels run on a Weight too, so its rows must be whole blocks.
+    """
 
     def __init__(self, layer: Layer) -> None:
         self.layer = layer

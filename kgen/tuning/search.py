@@ -52,7 +52,7 @@ class Problem:
 
 def problems_for(layer: Layer, m: int) -> list[Problem]:
     """Float input is a problem of its own only where a GEMM could quantize it."""
-    fusable = any(map(select.takes_floats, space.candidates(layer, m)))
+    fusable = not layer.borrowed and any(map(select.takes_floats, space.candidates(layer, m)))
     return [Problem(layer, m, floats) for floats in (False, True)[: 1 + fusable]]
 
 

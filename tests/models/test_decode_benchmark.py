@@ -10,7 +10,7 @@ from tests.models.tiny import HERE, products
 
 
 @pytest.fixture
-def benchmark(monkeypatch):
+def decoding(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
     import decode_layers
     import decode_loop
@@ -22,8 +22,8 @@ def benchmark(monkeypatch):
 
 @pytest.mark.parametrize("glue", ["stock", "lean"])
 @torch.no_grad()
-def test_its_steps_give_what_transformers_gives_for_the_same_tokens(benchmark, glue):
-    loop, model = benchmark
+def test_its_steps_give_what_transformers_gives_for_the_same_tokens(decoding, glue):
+    loop, model = decoding
     for layer in model.model.layers:  # sharpen attention, so that positions matter
         layer.input_layernorm.weight.fill_(6)
     loop.use_glue(model, glue)

@@ -1,4 +1,15 @@
-// Turns rows of packed nibbles into int8 operands, in the order in which the weights decode.
+// One field's int8 operands from chunk `chunk` of a row of packed nibbles, in the order in which weights decode.
+DEVICE Chunk expand_chunk(const Codebook& codebook, const Chunk& nibbles, int chunk, int field) {
+  Chunk values;
+#pragma unroll
+  for (int word = 0; word < 4; ++word) {
+    values.words[word] = codebook.look_up(nibbles.words[word], field);
+    const int left = K - (32 * chunk + 8 * word + 4 * field);  // no code need stand for zero
+    if (K % 128 != 0 && left < 4) values.words[word] &= (1u << 8 * larger(left, 0)) - 1;
+  }
+  return values;
+}
+
 // Thread `member` of TEAM takes every TEAM-th chunk of the `rows` rows.
 template <int TEAM>
 DEVICE void expand_rows(const Codebook& codebook, const u8* from, i64 from_pitch, u8* to, int to_pitch, int rows,
@@ -16,16 +27,9 @@ DEVICE void expand_rows(const Codebook& codebook, const u8* from, i64 from_pitch
       const u32 index = first + i * TEAM, row = index / ROW_CHUNKS, chunk = index % ROW_CHUNKS;
       if (row >= rows) break;
 #pragma unroll
-      for (int field = 0; field < 2; ++field) {
-        Chunk values;
-#pragma unroll
-        for (int word = 0; word < 4; ++word) {
-          values.words[word] = codebook.look_up(nibbles[i].words[word], field);
-          const int left = K - int(32 * chunk + 8 * word + 4 * field);  // no code need stand for zero
-          if (K % 128 != 0 && left < 4) values.words[word] &= (1u << 8 * larger(left, 0)) - 1;
-        }
-        *reinterpret_cast<Chunk*>(to + row * to_pitch + chunk / 4 * 128 + 64 * field + chunk % 4 * 16) = values;
-      }
+      for (int field = 0; field < 2; ++field)
+        *reinterpret_cast<Chunk*>(to + row * to_pitch + chunk / 4 * 128 + 64 * field + chunk % 4 * 16) =
+            expand_chunk(codebook, nibbles[i], chunk, field);
     }
   }
 }

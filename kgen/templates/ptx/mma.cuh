@@ -1,15 +1,14 @@
 // For bytes that are read once. Not ld.global.nc, which ptxas may move above wait_for_inputs.
 DEVICE Chunk load_once(const void* p) {
   Chunk c;
-  asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {{ operands(0, 4) }}, [%4];"
+  asm volatile("ld.global{{ spec.load_hint }}.v4.u32 {{ operands(0, 4) }}, [%4];"
                : {{ constraints("=r", "c.words", 4) }} : "l"(p));
   return c;
 }
 
-// Starts a copy of `bytes` (0 to 16) to shared memory, and fills the rest of the chunk with zeros.
-DEVICE void copy_async(void* to, const void* from, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-               :: "r"(shared_address(to)), "l"(from), "r"(bytes) : "memory");
+// Starts a copy of one chunk to shared memory.
+DEVICE void copy_async(void* to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "r"(shared_address(to)), "l"(from) : "memory");
 }
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING> DEVICE void wait_for_copies() {

@@ -4,11 +4,11 @@ constexpr bool WEIGHTS_GROUPED = {{ layer.format.weight_scale == "block" }};
 constexpr int SCALE_ROWS = {{ layer.scale_rows }};  // weight rows that share a group's scale
 
 struct Group { u32 word; };
-DEVICE Group fetch_group(const Params& p, int channel, int group) {
-  return {WEIGHTS_GROUPED ? *p.w.scales.group_word(channel / SCALE_ROWS, group) : 0};
+DEVICE Group fetch_group(const Weights& w, int channel, int group) {
+  return {WEIGHTS_GROUPED ? *w.scales.group_word(channel / SCALE_ROWS, group) : 0};
 }
-DEVICE float group_scale(const Params& p, Group fetched, int group) {
-  return WEIGHTS_GROUPED ? p.w.scales.group_value(fetched.word, group) : 1.f;
+DEVICE float group_scale(const Weights& w, Group fetched, int group) {
+  return WEIGHTS_GROUPED ? w.scales.group_value(fetched.word, group) : 1.f;
 }
 
 struct Finish {

@@ -1,11 +1,8 @@
-// Each weight row has a Group for each GROUP_K weights, stored as [GROUPS][GROUP_PITCH].
-// A factor for each row is left to the epilogue, so that scaled weights stay within fp16's range.
-constexpr int GROUP_PITCH = ceil_div(N, 4) * 4;
-
-DEVICE Group fetch_group(const Params& p, int channel, u32 group) {
-  return (reinterpret_cast<const Group*>(p.w.groups) + channel)[u64(group) * GROUP_PITCH];
+DEVICE Group fetch_group(const Weights& w, int channel, u32 group) {
+  return (reinterpret_cast<const Group*>(w.groups) + channel)[u64(group) * GROUP_PITCH];
 }
 
+// A factor for each row is left to the epilogue, so that scaled weights stay within fp16's range.
 struct Finish {
   static constexpr bool CHANNELS_SCALED = true;
   static DEVICE int scale_index(int channel) { return channel; }

@@ -22,7 +22,7 @@ struct alignas(8) Group {
 {% endif %}
 
 // A mainloop scales either a group's partial sum or its decoded weights.
-DEVICE float group_scale(const Params&, Group group, int) { return group.scale(); }
+DEVICE float group_scale(const Weights&, Group group, int) { return group.scale(); }
 DEVICE u32 scale_operand(u32 operand, Group group) {
   const float scale = group.scale_to_round();
   return ptx::fma2<Operand>(operand, ptx::pack<Operand>(scale, scale), 0x80008000);

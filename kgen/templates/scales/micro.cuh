@@ -30,7 +30,7 @@ struct alignas(8) Group {
 DEVICE Group in_half(Group group, int half) { return {half ? group.second_half : group.word}; }
 {% endif %}
 
-DEVICE float group_scale(const Params&, Group, int) { return 1.f; }
+DEVICE float group_scale(const Weights&, Group, int) { return 1.f; }
 DEVICE u32 scale_operand(u32 operand, Group) { return operand; }
 
 {% include "scales/by_group.cuh" %}

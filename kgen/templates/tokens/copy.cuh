@@ -1,11 +1,15 @@
 {% include "tokens/given.cuh" %}
 
+{% include "tokens/staged.cuh" %}
+
 // Tokens that are operands already. In a ring, asynchronous copies run STAGES - 1 laps ahead. Otherwise
 // all but the first lap's tokens arrive while that lap is under way.
-struct Tokens : GivenTokens {
+struct Tokens : GivenTokens, StagedTokens {
   static constexpr int LAP_BYTES = smaller(DEPTH * WARPS_K * FIELDS * 64, STAGE_BYTES);
   static constexpr int FIRST_BYTES = TOKENS * STAGE_BYTES > 8192 ? LAP_BYTES : STAGE_BYTES;
-  using GivenTokens::GivenTokens;
+
+  DEVICE Tokens(const Params& p, Shared& s, int first, int rows)
+      : GivenTokens(p, s, first, rows), StagedTokens(s, rows) {}
 
   DEVICE void start() {
 #pragma unroll
@@ -23,17 +27,22 @@ struct Tokens : GivenTokens {
   // Bytes FROM to END of each row of a stage.
   template <int FROM, int END> DEVICE void copy(int lap) const {
     constexpr u32 ROW_CHUNKS = (END - FROM) / 16;
+    constexpr int WHOLE = TOKEN_ROW_BYTES / 16 * 16;
     u32 thread = threadIdx.x;
     if (STAGES > 1 || FROM > 0) ptx::pin(thread);  // or every copy's addresses would be held in registers
 #pragma unroll 8
     for (u32 pass = 0; pass < ceil_div(TOKENS * ROW_CHUNKS, THREADS); ++pass) {
       const u32 i = pass * THREADS + thread;
       const int token = i / ROW_CHUNKS, within = FROM + i % ROW_CHUNKS * 16, offset = lap * STAGE_BYTES + within;
-      const int bytes = TOKEN_ROW_BYTES % STAGE_BYTES == 0 ? 16 : larger(smaller(TOKEN_ROW_BYTES - offset, 16), 0);
-      const u8* from = x + token * p.x_pitch + (bytes ? offset : 0);
-      if (token < rows && lap * STAGE_BLOCKS < BLOCKS)
-        ptx::copy_async(&s.tokens[lap % STAGES][token][within], from, bytes);
+      if (token >= rows || lap * STAGE_BLOCKS >= BLOCKS) continue;
+      u8* to = &s.tokens[lap % STAGES][token][within];
+      if (TOKEN_ROW_BYTES % STAGE_BYTES == 0 || offset < WHOLE) ptx::copy_async(to, x + token * p.x_pitch + offset);
+      else if (offset >= TOKEN_ROW_BYTES) *reinterpret_cast<Chunk*>(to) = {};
     }
+    const int tail = WHOLE - lap * STAGE_BYTES;  // a short last chunk, which no copy may read past
+    if (WHOLE < TOKEN_ROW_BYTES && FROM <= tail && tail < END && thread < rows)
+      *reinterpret_cast<Chunk*>(&s.tokens[lap % STAGES][thread][tail]) =
+          gather_chunk<TOKEN_ROW_BYTES>(x + thread * p.x_pitch, WHOLE);
     ptx::commit_copies();
   }
 

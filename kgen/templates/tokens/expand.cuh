@@ -1,12 +1,15 @@
 {% include "tokens/given.cuh" %}
 
+{% include "tokens/staged.cuh" %}
+
 // Packed tokens: each block expands its own, which saves a launch.
-struct Tokens : GivenTokens {
-  const Codebook codebook;
+struct Tokens : GivenTokens, StagedTokens {
+  Codebook codebook;
 
   DEVICE Tokens(const Params& p, Shared& s, int first, int rows)
-      : GivenTokens(p, s, first, rows), codebook(p.w.token_codebook) {}
+      : GivenTokens(p, s, first, rows), StagedTokens(s, rows) {}
 
+  DEVICE void fetch_tables() { codebook = Codebook(p.w.token_codebook); }
   DEVICE void start() {
     fetch_scales();
     expand_rows<THREADS>(codebook, x, p.x_pitch, s.tokens[0][0], sizeof(s.tokens[0][0]), rows, threadIdx.x);

@@ -9,8 +9,9 @@ struct GivenTokens {
   DEVICE GivenTokens(const Params& p, Shared& s, int first, int rows)
       : p(p), s(s), first(first), rows(rows), x(p.x + first * p.x_pitch) {}
 
+  DEVICE void fetch_tables() {}
   DEVICE void fetch_scales() {
-    if (TOKENS_SCALED) scale = p.token_scales.fetch(first + smaller(threadIdx.x, rows - 1));
+    if (TOKENS_SCALED && threadIdx.x < TOKENS) scale = p.token_scales.fetch(first + smaller(threadIdx.x, rows - 1));
   }
   // Only the epilogue needs these, so the mainloop hides their latency.
   DEVICE void publish_scales() const {

@@ -14,16 +14,16 @@ struct Epilogue {
   }
 
   // Where sum i of a quad lies within the block's tile.
-  DEVICE Tile place(int quad, int i) const {
+  DEVICE Place place(int quad, int i) const {
     const int row = (warp / 4 * ROW_TILES + quad / TILE_QUADS) * 64 + warp % 4 * 16 + (lane >> 2) + i / 2 * 8;
     const int column = quad % TILE_QUADS * 8 + (lane & 3) * 2 + i % 2;
-    return ROWS_ARE_CHANNELS ? Tile{column, row} : Tile{row, column};
+    return ROWS_ARE_CHANNELS ? Place{column, row} : Place{row, column};
   }
   static DEVICE Sum sum_at(const Sums& sums, int quad, int i) {
     return sums[quad / TILE_QUADS][quad % TILE_QUADS * 4 + i];
   }
 
-  DEVICE float value(Sum sum, Tile at) const {
+  DEVICE float value(Sum sum, Place at) const {
     const ChannelFactors channel = s.channel_factors[at.channel];
     return finish(Decoder::total(sum), s.token_factors[at.token], channel.scale) + channel.bias;
   }

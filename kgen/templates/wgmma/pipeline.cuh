@@ -47,13 +47,14 @@ struct Shared {
 {% endif %}
   Ring<1> factor_ring;
   Barrier nobody;  // takes the release of the stage before the first
+  Schedule schedule;
 };
 
 DEVICE void init_barriers(Shared& s) {
   if (ROWS_ARE_CHANNELS) s.weight_ring().init(1, WARPS);
   s.token_ring.init((ROWS_ARE_CHANNELS ? 1 : 2) + (STEP_SCALES ? 32 : 0), WARPS * PAIR);
   ptx::init_barrier(s.nobody, WARPS * PAIR);
-  s.factor_ring.init(32, WARPS);
+  s.factor_ring.init(32, 32 * WARPS);
   ptx::fence_barrier_init();
 }
 
@@ -64,10 +65,10 @@ DEVICE void sync_cluster() {
 
 // A consumer warp is done with a stage. FEEDERS blocks write to it, and each is told.
 template <int FEEDERS = 1> DEVICE void release(Barrier& empty) {
+  ptx::sync_warp();  // one lane answers for every lane's reads
   if constexpr (FEEDERS == 1) {
     if (ptx::elect()) ptx::arrive(empty);
   } else {
-    ptx::sync_warp();
     if (threadIdx.x % 32 < FEEDERS) ptx::arrive_in(threadIdx.x % 32, empty);
   }
 }
@@ -106,28 +107,32 @@ template <class T, int COUNT> DEVICE void pin_all(T (&values)[COUNT]) {
 
 // This block's tiles, and its steps along K in each. Every warp walks them alike.
 struct Walk {
-  int m, index, count, first_step, end_step;
+  const Params& p;
+  const Schedule& schedule;
+  int index, count, first_step, end_step;
 
-  DEVICE explicit Walk(const Params& p)
-      : m(p.m), index(blockIdx.x / (PAIR * SPLIT)), count(ceil_div(p.m, TOKENS) * ceil_div(N, PAIR * CHANNELS)),
+  DEVICE Walk(const Params& p, const Shared& s)
+      : p(p), schedule(s.schedule), index(blockIdx.x / (PAIR * SPLIT)), count(schedule.count(p)),
         first_step(blockIdx.x % SPLIT * STEPS / SPLIT), end_step((blockIdx.x % SPLIT + 1) * STEPS / SPLIT) {}
 
   DEVICE bool more() const { return index < count; }
   // A split cluster sums in the rings' memory, so it takes one tile only.
   DEVICE void next() { index = SPLIT > 1 ? count : index + gridDim.x / PAIR; }
   DEVICE Tile tile() const {
-    const Tile first = tile_at(index, m);
-    return {first.token, first.channel + int(blockIdx.x % PAIR) * CHANNELS};
+    Tile own = schedule.at(p, index);
+    own.channel += blockIdx.x % PAIR * CHANNELS;
+    return own;
   }
 };
 
 DEVICE void feed_weights(const Params& p, Shared& s) {
-  constexpr int PITCH = ceil_div(N, 4) * 4;
-  if (!p.w.settled) ptx::wait_for_inputs();
+  if (BORROWED) ptx::wait_for_inputs();
   Cursor<WEIGHT_STAGES> at;
-  for (Walk walk(p); walk.more(); walk.next()) {
-    const int channel = walk.tile().channel;
-    const int group_bytes = larger(smaller(CHANNELS, PITCH - channel), 0) * sizeof(Group);
+  for (Walk walk(p, s); walk.more(); walk.next()) {
+    const Tile tile = walk.tile();
+    const int row = tile.expert * N + tile.channel;
+    const int group_bytes = clamped(GROUP_PITCH - tile.channel, 0, CHANNELS) * sizeof(Group);
+    const Group* groups = reinterpret_cast<const Group*>(weights_of(p, tile.expert).groups) + tile.channel;
 #pragma unroll 1
     for (int step = walk.first_step; step < walk.end_step; ++step, at.advance()) {
       Barrier& full = s.weight_ring().full[at.stage];
@@ -135,12 +140,12 @@ DEVICE void feed_weights(const Params& p, Shared& s) {
       ptx::arrive_expecting(full, sizeof(s.weights[0]) + STAGE_GROUPS * group_bytes);
 #pragma unroll
       for (int box = 0; box < BOXES; ++box)
-        ptx::load_box(s.weights[at.stage][box], p.weight_map, step * STEP_BYTES + box * BOX_BYTES, channel, full);
+        ptx::load_box(s.weights[at.stage][box], p.weight_map, step * STEP_BYTES + box * BOX_BYTES, row, full);
 #pragma unroll 1
       for (int i = 0; i < STAGE_GROUPS && group_bytes > 0; ++i) {
         const i64 group = group_at(step * STEP_BLOCKS, i * GROUP_K);
-        ptx::load_bytes(&s.groups[(at.stage * STAGE_GROUPS + i) * CHANNELS],
-                        p.w.groups + (group * PITCH + channel) * sizeof(Group), group_bytes, full);
+        ptx::load_bytes(&s.groups[(at.stage * STAGE_GROUPS + i) * CHANNELS], groups + group * GROUP_PITCH,
+                        group_bytes, full);
       }
     }
   }
@@ -151,7 +156,7 @@ DEVICE void feed_tokens(const Params& p, Shared& s) {
   const int first_row = blockIdx.x % PAIR * (TOKENS / PAIR);
   ptx::wait_for_inputs();
   Cursor<TOKEN_STAGES> at;
-  for (Walk walk(p); walk.more(); walk.next()) {
+  for (Walk walk(p, s); walk.more(); walk.next()) {
     const int token = walk.tile().token + first_row, end_slab = walk.end_step * STEP_SLABS;
 #pragma unroll 1
     for (int slab = walk.first_step * STEP_SLABS; slab < end_slab; slab += STAGE_SLABS, at.advance()) {
@@ -173,14 +178,14 @@ DEVICE void feed_factors(const Params& p, Shared& s) {
   const int lane = threadIdx.x % 32;
   ptx::wait_for_inputs();
   Cursor<1> at;
-  for (Walk walk(p); walk.more(); walk.next(), at.advance()) {
+  for (Walk walk(p, s); walk.more(); walk.next(), at.advance()) {
     const Tile tile = walk.tile();
     ptx::wait(s.factor_ring.empty[0], at.phase ^ 1);
 #pragma unroll 1
     for (int i = lane; i < larger(TOKENS, CHANNELS); i += 32) {
       const int channel = smaller(tile.channel + i, N - 1), token = smaller(tile.token + i, p.m - 1);
-      const auto scale = fetch_channel_scale(p, channel);
-      const auto bias = p.bias.fetch(channel, Strided::MINUS_ZERO);
+      const auto scale = fetch_channel_scale(weights_of(p, tile.expert), channel);
+      const auto bias = p.bias.of(tile.expert).fetch(channel, Strided::MINUS_ZERO);
       const auto token_scale = TOKENS_SCALED ? p.token_scales.fetch(token) : Strided::Pending{};
       if (i < CHANNELS) s.channel_factors[i] = {scale.value(), bias.value()};
       if (i < TOKENS) s.token_factors[i] = token_scale.value();

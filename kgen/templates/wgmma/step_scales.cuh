@@ -4,10 +4,11 @@
 template <int RUNS, int RUN_COLUMNS, bool UNPACK> DEVICE void feed_step_scales(const Params& p, Shared& s) {
   const int lane = threadIdx.x % 32;
   Cursor<TOKEN_STAGES> at;
-  for (Walk walk(p); walk.more(); walk.next()) {
+  for (Walk walk(p, s); walk.more(); walk.next()) {
     const Tile tile = walk.tile();
     const Strided tokens = p.token_scales.from(tile.token);
-    const Strided run = p.w.scales.from(real_channel(tile.channel + lane % RUNS * RUN_COLUMNS) / SCALE_ROWS);
+    const int channel = real_channel(tile.channel + lane % RUNS * RUN_COLUMNS);
+    const Strided run = p.w.scales.of(tile.expert).from(channel / SCALE_ROWS);
     // This loop must keep up with the tensor cores on 32 registers. The host keeps strides short enough.
     const int last = (smaller(TOKENS, p.m - tile.token) - 1) * tokens.stride;
 #pragma unroll 1

@@ -3,7 +3,7 @@
   using Partial = Sum[TOKENS][CHANNELS + (ROWS_ARE_CHANNELS ? 4 : 8)];  // padded against bank conflicts
   static_assert(sizeof(Partial) <= sizeof(Shared::tokens) + sizeof(Shared::weights));
 
-  DEVICE void store_four(Tile corner, Tile at, const Chunk (&parts)[SPLIT]) const {
+  DEVICE void store_four(Tile corner, Place at, const Chunk (&parts)[SPLIT]) const {
     float values[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -35,13 +35,13 @@
     ptx::publish_shared();
     sync_cluster();
 
-    const u32 chunks = smaller(TOKENS, p.m - corner.token) * ROW_CHUNKS;
+    const u32 chunks = smaller(TOKENS, corner.end - corner.token) * ROW_CHUNKS;
 #pragma unroll 1
     for (u32 first = (warp * SPLIT + blockIdx.x % SPLIT) * 32 + lane; first < chunks; first += IN_FLIGHT * STRIDE) {
       Chunk parts[IN_FLIGHT][SPLIT];
       const auto place_of = [&](int i) {
         const u32 chunk = smaller(first + i * STRIDE, chunks - 1);
-        return Tile{int(chunk / ROW_CHUNKS), int(chunk % ROW_CHUNKS * 4)};
+        return Place{int(chunk / ROW_CHUNKS), int(chunk % ROW_CHUNKS * 4)};
       };
 #pragma unroll
       for (int i = 0; i < IN_FLIGHT; ++i)

@@ -1,7 +1,15 @@
   // A warpgroup lays its output down as pieces with one token to a row, and the copy engine takes them
   // away, clipping the edges, while the next tile is under way.
+  static constexpr int ROW_BYTES = 2 * (ROWS_ARE_CHANNELS ? 64 : PIECE_COLUMNS);
+  static constexpr int TILE_PIECES = COLUMNS / PIECE_COLUMNS, PIECES = ROW_TILES * TILE_PIECES;
+
+  DEVICE Place corner_of(int piece, Tile corner) const {
+    const int row = (warp / 4 * ROW_TILES + piece / TILE_PIECES) * 64, column = piece % TILE_PIECES * PIECE_COLUMNS;
+    const Place at = ROWS_ARE_CHANNELS ? Place{column, row} : Place{row, column};
+    return {corner.token + at.token, corner.channel + at.channel};
+  }
+
   DEVICE void stage_piece(u8* buffer, const Sums& sums, int piece) const {
-    constexpr int ROW_BYTES = 2 * (ROWS_ARE_CHANNELS ? 64 : PIECE_COLUMNS);
 #pragma unroll
     for (int column = 0; column < PIECE_COLUMNS; column += 16) {
       u32 pairs[4];
@@ -12,16 +20,28 @@
                                   value(sum_at(sums, quad, first + 1), place(quad, first + 1)));
       }
       const int row = warp % 4 * 16 + (lane & 8), across = column + (lane >> 4) * 8;
-      const Tile at = ROWS_ARE_CHANNELS ? Tile{across, row} : Tile{row, across};
+      const Place at = ROWS_ARE_CHANNELS ? Place{across, row} : Place{row, across};
       u8* line = buffer + swizzled<ROW_BYTES>(at.token + (lane & 7), 2 * at.channel);
       ptx::store_matrices<ROWS_ARE_CHANNELS>(line, pairs);
     }
   }
 
+  // The copy engine cannot stop at an expert's last token, so there the warpgroup carries the pieces itself.
+  DEVICE void carry_pieces(const u8* buffers, int first, int end, Tile corner) const {
+#pragma unroll 1
+    for (u32 byte = (warp % 4 * 32 + lane) * 16; byte < (end - first) * PIECE_BYTES; byte += 128 * 16) {
+      const Place at = corner_of(first + byte / PIECE_BYTES, corner);
+      const int token = at.token + byte % PIECE_BYTES / ROW_BYTES, channel = at.channel + byte % ROW_BYTES / 2;
+      if (token < corner.end && channel < N)
+        *reinterpret_cast<Chunk*>(p.out + token * p.out_pitch + channel) =
+            *reinterpret_cast<const Chunk*>(buffers + swizzled<ROW_BYTES>(byte / ROW_BYTES, byte % ROW_BYTES));
+    }
+  }
+
   DEVICE void store(const Sums& sums, Tile corner) const {
-    constexpr int TILE_PIECES = COLUMNS / PIECE_COLUMNS, PIECES = ROW_TILES * TILE_PIECES;
     const int warpgroup = warp / 4;
     const bool leader = threadIdx.x % 128 == 0;
+    const bool cut_short = Schedule::RAGGED && corner.token + TOKENS > corner.end;
     u8* buffers = s.staging + warpgroup * STAGING * PIECE_BYTES;
 #pragma unroll
     for (int first = 0; first < PIECES; first += STAGING) {
@@ -32,14 +52,12 @@
         stage_piece(buffers + (piece - first) * PIECE_BYTES, sums, piece);
       ptx::fence_async_proxy();
       ptx::sync_threads(1 + warpgroup, 128);  // and now full
-      if (!leader) continue;
+      if (cut_short) carry_pieces(buffers, first, smaller(first + STAGING, PIECES), corner);
+      if (cut_short || !leader) continue;
 #pragma unroll
       for (int piece = first; piece < smaller(first + STAGING, PIECES); ++piece) {
-        const int row = (warpgroup * ROW_TILES + piece / TILE_PIECES) * 64;
-        const int column = piece % TILE_PIECES * PIECE_COLUMNS;
-        const Tile at = ROWS_ARE_CHANNELS ? Tile{column, row} : Tile{row, column};
-        ptx::store_box(p.out_map, 2 * (corner.channel + at.channel), corner.token + at.token,
-                       buffers + (piece - first) * PIECE_BYTES);
+        const Place at = corner_of(piece, corner);
+        ptx::store_box(p.out_map, 2 * at.channel, at.token, buffers + (piece - first) * PIECE_BYTES);
       }
       ptx::commit_stores();
     }

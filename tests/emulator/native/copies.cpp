@@ -54,15 +54,14 @@ template <class Move> void start_transfer(Block& block, int offset, int bytes, v
 
 }  // namespace
 
-void copy_async(void* to, const void* from, int bytes) {
+void copy_async(void* to, const void* from) {
   NOTE_CALLER();
-  if (bytes < 0 || bytes > CHUNK) fault("copy_async takes 0 to 16 bytes, not %d", bytes);
-  if (bytes) check_global(from, bytes, READ, CHUNK);
+  check_global(from, CHUNK, READ, CHUNK);
   int offset = shared_offset(to, CHUNK, CHUNK);
   Block& block = *self->block;
   begin_async(block, offset, CHUNK, WRITE);
   self->copies.open.push_back([=, &block] {
-    fill_chunk(block.shared + offset, from, bytes);
+    memcpy(block.shared + offset, from, CHUNK);
     end_async(block, offset, CHUNK, WRITE);
   });
 }

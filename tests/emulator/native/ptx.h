@@ -22,6 +22,7 @@ WRAPPER void prefetch_map(const TensorMap&) {}
 WRAPPER void fence_barrier_init() {}
 WRAPPER void fence_async_proxy() {}
 template <class T> WRAPPER void pin(T&) {}
+template <class T> WRAPPER void pin_global(T*&) {}
 template <int COUNT> WRAPPER void release_registers() {}
 template <int COUNT> WRAPPER void claim_registers() {}
 

@@ -1,0 +1,33 @@
+"""Routings that test a layer of experts: with empty, skewed and ragged ones, and tokens that nobody takes."""
+
+from __future__ import annotations
+
+from itertools import accumulate
+
+import torch
+
+from kgen.layer import INDEXED_TOKENS, Layer
+
+# Each expert's share of the tokens. In the second, the first and the last few are left out.
+_SHARES = ((3, 0, 5, 1, 4), (0, 11, 0, 0, 1), (0, 0, 0, 0, 13), (13, 0, 0, 0, 0), (2, 3, 3, 3, 2))
+
+
+def routed(layer: Layer, m: int, turn: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The kernel's `routes`, and each token's expert, or -1."""
+    shares = [_SHARES[turn % len(_SHARES)][expert % len(_SHARES[0])] for expert in range(layer.experts)]
+    if layer.routing == "indices":
+        owners = ((torch.arange(m) // INDEXED_TOKENS * 3 + turn) % layer.experts).int()
+        return owners, owners
+    if layer.routing == "counts":
+        room = m // layer.experts
+        routes = [min(room, -(-room * share // 4)) for share in shares]
+        spans = [(expert * room, expert * room + count) for expert, count in enumerate(routes)]
+    else:
+        spare = m // 8 * (turn % len(_SHARES) == 1)
+        ends = [spare + (m - 2 * spare) * end // max(1, sum(shares)) for end in accumulate(shares)]
+        routes = [spare, *ends]
+        spans = list(zip(routes, ends))
+    owners = torch.full((m,), -1)
+    for expert, (first, end) in enumerate(spans):
+        owners[first:end] = expert
+    return torch.tensor(routes, dtype=torch.int32), owners

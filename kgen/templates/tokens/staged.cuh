@@ -1,0 +1,16 @@
+// Reads operands that wait in shared memory.
+struct StagedTokens {
+  const u8* starts[OCTETS];
+
+  DEVICE StagedTokens(const Shared& s, int rows) {
+#pragma unroll
+    for (int octet = 0; octet < OCTETS; ++octet)
+      starts[octet] = s.tokens[0][smaller(8 * octet + threadIdx.x % 32 / 4, rows - 1)] + threadIdx.x % 4 * 16;
+  }
+  DEVICE void fetch(int, int) {}
+  DEVICE Chunk operands(Turn turn, int field, int octet) const {
+    const int within_stage = STAGES == 1 ? turn.block : turn.slot * WARPS_K + turn.warp_k;
+    const int offset = turn.lap % STAGES * sizeof(Shared::tokens[0]) + within_stage * FIELDS * 64;
+    return *reinterpret_cast<const Chunk*>(starts[octet] + offset + 64 * field);
+  }
+};
