@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import torch
 
@@ -28,7 +29,7 @@ class Trial:
         layer = self._layer = spec.layer
         self._spec, self._device = spec, device
         self._plain = random_weights(dice, layer)
-        shared = {"coding": self._plain.coding, "levels": self._plain.levels}
+        shared: dict[str, Any] = {"coding": self._plain.coding, "levels": self._plain.levels}
         others = [replace(random_weights(dice, layer), **shared) for _ in range(1, layer.experts)]
         self._plains = [self._plain, *others]
         self._floats = random_tokens(dice, layer, most_tokens)

@@ -1,5 +1,8 @@
 """kgen's exceptions. Each derives from `KgenError` and from the built-in that fits."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class KgenError(Exception):
     """The base of every error that kgen raises on purpose."""
@@ -31,3 +34,13 @@ class GradientError(KgenError, RuntimeError):
 
 class DependencyError(KgenError, ImportError):
     """An optional package is missing, or too old."""
+
+
+@contextmanager
+def naming_layer(name: str | None) -> Iterator[None]:
+    try:
+        yield
+    except KgenError as error:
+        if name is not None:
+            error.args = (f"layer {name}: {error}",)
+        raise

@@ -17,26 +17,25 @@ from kgen.formats import MAX_N, Format, as_format, ceil_div, checked_size
 from kgen.grouping import cut_counts, fitting_format, gathered_width, needs_padding
 
 Config = Mapping[str, Any]
-Shapes = list[tuple[int, int]]
+Shape = tuple[int, ...]  # (N, K), or (E, N, K)
+Shapes = list[Shape]
 
 _NESTS = ("text_config", "llm_config", "language_config")  # where multimodal models keep their decoder
 # A config with one of these has layers that the usual sizes do not describe.
 _UNSUPPORTED = {
-    **dict.fromkeys(
-        ("num_experts", "num_local_experts", "n_routed_experts", "moe_intermediate_size"), "experts"
-    ),
     "kv_lora_rank": "latent attention",
     "linear_num_value_heads": "linear attention",
     "mamba_d_state": "state-space layers",
 }
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+_EXPERT_WIDTHS = {"qwen3_moe": "moe_intermediate_size", "mixtral": "intermediate_size"}  # by model_type
 _INSTEAD = "give its layers with --shape, or record a run with KGEN_RECORD and use --manifest"
 
 
 class Packed(NamedTuple):
     format: Format
-    n: int
-    k: int
-    gemm_k: int  # more than k where groups are padded
+    shape: Shape
+    gemm_k: int  # more than K where groups are padded
 
 
 @dataclass(frozen=True)
@@ -62,11 +61,11 @@ class ModelConfig:
         return self.fields.get("dtype") or self.fields.get("torch_dtype")
 
     def shapes(self, tp: int = 1) -> Shapes:
-        """(N, K) of each projection on one of `tp` ranks, both apart and fused as servers fuse them."""
+        """The shape of each projection on one of `tp` ranks, both apart and fused as servers fuse them."""
         apart, fused, cut_along_k = self._projections(tp)
         return list(dict.fromkeys([*apart, *fused, *cut_along_k]))
 
-    def weights(self, tp: int = 1, more_shapes: Sequence[tuple[int, int]] = ()) -> list[Packed]:
+    def weights(self, tp: int = 1, more_shapes: Sequence[Shape] = ()) -> list[Packed]:
         """Whatever the checkpoint's layers become once they are loaded, fused and sharded."""
         method, (apart, fused, cut_along_k) = self._method(), self._projections(tp)
         whole, found = [*apart, *fused, *more_shapes], []
@@ -78,11 +77,15 @@ class ModelConfig:
                 )
             head = self._head(tp) if method.layout(HEAD, ["Linear"]) == layout else []
             for format in self._loaded_formats(layout):
-                found += [_packed(format, n, k, layout.reorders) for n, k in [*whole, *head]]
-                for (n, k), rank in product(cut_along_k, range(tp)):
-                    found.append(_packed(format, n, k, layout.reorders, rank * k if tp > 1 else None))
+                found += [_packed(format, shape, layout.reorders) for shape in [*whole, *head]]
+                for shape, rank in product(cut_along_k, range(tp)):
+                    found.append(
+                        _packed(format, shape, layout.reorders, rank * shape[-1] if tp > 1 else None)
+                    )
                 if format.options.get("weight_scale") == "tensor":  # Weight.cat keeps each part's scale
-                    found += [Packed(as_format(format, weight_scale="row"), n, k, k) for n, k in fused]
+                    found += [
+                        Packed(as_format(format, weight_scale="row"), shape, shape[-1]) for shape in fused
+                    ]
         return list(dict.fromkeys(found))
 
     def _method(self) -> Method:
@@ -112,9 +115,35 @@ class ModelConfig:
         q = head_dim * self._share("num_attention_heads", heads, tp)
         # With more ranks than key-value heads, each rank holds a copy of one.
         kv = head_dim * (1 if tp % kv_heads == 0 else self._share("num_key_value_heads", kv_heads, tp))
-        mlp = self._share("intermediate_size", self._size("intermediate_size"), tp)
-        apart, fused = [(n, hidden) for n in (q, kv, mlp)], [(q + 2 * kv, hidden), (2 * mlp, hidden)]
-        return apart, fused, [(hidden, q), (hidden, mlp)]
+        apart: Shapes = [(q, hidden), (kv, hidden)]
+        fused: Shapes = [(q + 2 * kv, hidden)]
+        cut_along_k: Shapes = [(hidden, q)]
+        experts = self._experts(tp)
+        if experts:
+            count, inner = experts
+            fused.append((count, 2 * inner, hidden))
+            cut_along_k.append((count, hidden, inner))
+        if not experts or self.fields.get("mlp_only_layers") or self._size("decoder_sparse_step", 1) > 1:
+            mlp = self._share("intermediate_size", self._size("intermediate_size"), tp)
+            apart.append((mlp, hidden))
+            fused.append((2 * mlp, hidden))
+            cut_along_k.append((hidden, mlp))
+        return apart, fused, cut_along_k
+
+    def _experts(self, tp: int) -> tuple[int, int] | None:
+        """Their count, and one rank's share of their width."""
+        name = next(
+            (name for name in (*_EXPERT_COUNTS, "moe_intermediate_size") if self.fields.get(name)), None
+        )
+        if name is None:
+            return None
+        width = _EXPERT_WIDTHS.get(str(self.fields.get("model_type")))
+        if width is None or name not in _EXPERT_COUNTS:
+            known = " and ".join(_EXPERT_WIDTHS)
+            raise ArgumentError(
+                f"{self.path} has experts ({name}), which --model sizes only for {known}: {_INSTEAD}"
+            )
+        return self._size(name), self._share(width, self._size(width), tp)
 
     def _head(self, tp: int) -> Shapes:
         if self.fields.get("vocab_size") is None:
@@ -133,12 +162,13 @@ class ModelConfig:
         return whole // tp
 
 
-def _packed(format: Format, n: int, k: int, reordered: bool, start: int | None = None) -> Packed:
+def _packed(format: Format, shape: Shape, reordered: bool, start: int | None = None) -> Packed:
     """`start` is where a shard begins along K."""
+    k = shape[-1]
     if not format.options.get("group_size"):
-        return Packed(format, n, k, k)
+        return Packed(format, shape, k)
     counts = cut_counts(format.group_size, start or 0, (start or 0) + k)
     if start is not None:
         format = fitting_format(format, counts)
     gathered = reordered or needs_padding(counts, format.group_size)
-    return Packed(format, n, k, gathered_width(counts, format.group_size) if gathered else k)
+    return Packed(format, shape, gathered_width(counts, format.group_size) if gathered else k)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -23,6 +23,8 @@ class Linear(torch.nn.Module):
     `load_state_dict` writes at the same addresses, so captured graphs stay valid.
     """
 
+    _axes: ClassVar[tuple[str, ...]] = ("N", "K")
+
     weight: Weight
     bias: torch.Tensor | None
 
@@ -30,10 +32,10 @@ class Linear(torch.nn.Module):
         super().__init__()
         if not isinstance(w, Weight):
             raise ArgumentTypeError(f"w must be a kgen.Weight; got {type(w).__name__}")
-        if len(w.shape) != 2:
-            raise ArgumentError(f"w must have shape [N, K]; got {list(w.shape)}")
+        if len(w.shape) != len(self._axes):
+            raise ArgumentError(f"w must have shape [{', '.join(self._axes)}]; got {list(w.shape)}")
         self.weight = w
-        self.out_features, self.in_features = w.shape
+        self.out_features, self.in_features = w.shape[-2:]
         self.register_parameter("bias", None)
         if bias is not None:
             checked_tensor("bias", bias, FLOATS, w.shape[:1], w.device)

@@ -14,10 +14,10 @@ from pathlib import Path
 from kgen import jobs, manifest
 from kgen.commands import exit_status
 from kgen.errors import ArgumentError
-from kgen.formats import MAX_M, checked_size
+from kgen.formats import MAX_EXPERTS, MAX_M, Format, checked_size
 from kgen.layer import Layer
 from kgen.manifest import Need
-from kgen.model_config import ModelConfig, Packed, Shapes
+from kgen.model_config import ModelConfig, Packed, Shape, Shapes
 from kgen.preparations import GatherSpec
 from kgen.program import ARCHITECTURES, Program, arch_for, checked_arch
 from kgen.render import Renderable, render
@@ -34,7 +34,7 @@ def _parser() -> argparse.ArgumentParser:
         parser.add_argument(flag, action="append", default=[], metavar=metavar, help=f"* {help}")
 
     repeatable("--scheme", "SCHEME", "such as w4a4, or w4a16:group_size=64,symmetric=true")
-    repeatable("--shape", "NxK", "a weight's output and input widths")
+    repeatable("--shape", "NxK", "a weight's output and input widths; ExNxK for experts")
     repeatable("--model", "PATH", "a Hugging Face model's folder, or its config.json")
     parser.add_argument("--tp", type=int, metavar="RANKS", help="shard the model for tensor parallelism")
     repeatable("--manifest", "FILE", "what a run with KGEN_RECORD=FILE used")
@@ -49,10 +49,17 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def parse_shape(text: str) -> tuple[int, int]:
-    if found := re.fullmatch(r"\s*([0-9]{1,12})\s*[xX×*]\s*([0-9]{1,12})\s*", text):
-        return int(found[1]), int(found[2])
-    raise ArgumentError(f"--shape must be NxK, such as 4096x14336; got {text!r}")
+def parse_shape(text: str) -> Shape:
+    sizes = re.split("[xX×*]", text)
+    if len(sizes) in (2, 3) and all(re.fullmatch(r"\s*[0-9]{1,12}\s*", size) for size in sizes):
+        return tuple(map(int, sizes))
+    raise ArgumentError(f"--shape must be NxK, such as 4096x14336, or ExNxK; got {text!r}")
+
+
+def layer_of(format: Format, shape: Shape, arch: str, dtype: str) -> Layer:
+    *experts, n, k = shape
+    count = checked_size("E", experts[0], 1, MAX_EXPERTS) if experts else 0
+    return Layer(format, n, k, arch, dtype, dtype, experts=count)
 
 
 def _check_combination(args: argparse.Namespace) -> None:
@@ -72,7 +79,7 @@ def _layers(args: argparse.Namespace, archs: Sequence[str]) -> Iterator[Need]:
     models = [ModelConfig.read(Path(os.path.expanduser(path))) for path in args.model]
 
     def in_each_format(shapes: Shapes) -> list[Packed]:
-        return [Packed(format, n, k, k) for format, (n, k) in product(formats, shapes)]
+        return [Packed(format, shape, shape[-1]) for format, shape in product(formats, shapes)]
 
     # Beside a model, a shape is one more of its layers.
     groups = [
@@ -81,19 +88,24 @@ def _layers(args: argparse.Namespace, archs: Sequence[str]) -> Iterator[Need]:
     ]
     for weights, usual_dtype in groups or [(in_each_format(shapes), "bfloat16")]:
         for arch, weight, dtype in product(archs, weights, args.dtype or [usual_dtype]):
-            yield Layer(weight.format, weight.n, weight.gemm_k, arch, dtype.lower(), dtype.lower())
-            if weight.gemm_k != weight.k:
-                yield GatherSpec(arch, weight.k)
+            *others, k = weight.shape
+            yield layer_of(weight.format, (*others, weight.gemm_k), arch, dtype.lower())
+            if weight.gemm_k != k:
+                yield GatherSpec(arch, k)
 
 
 def programs_of(need: Need, max_m: int = MAX_M) -> list[Program]:
     """Everything that the runtime can load for `need`, on any card of its architecture."""
     kernels: list[Renderable]
+    if (
+        isinstance(need, Layer) and need.experts
+    ):  # its M counts each token once for every expert that takes it
+        max_m = MAX_M
     if isinstance(need, Spec):
         kernels = select.kernels_for(need, True) + select.kernels_for(select.for_quantized_input(need), False)
     elif not isinstance(need, Layer):
         kernels = [need]
-    elif need.storage == "packed":
+    elif not need.borrowed:
         kernels = select.all_kernels(need, max_m)
     else:  # a drop-in's layer, whose tokens always arrive quantized
         specs = select.menu(need, False).up_to(max_m)

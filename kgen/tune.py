@@ -12,10 +12,10 @@ from pathlib import Path
 
 from kgen.commands import exit_status
 from kgen.formats import MAX_M, checked_size
-from kgen.layer import Layer, float_name
+from kgen.layer import float_name
 from kgen.manifest import parse_format
-from kgen.prebuild import parse_shape
-from kgen.space import ANCHORS
+from kgen.prebuild import layer_of, parse_shape
+from kgen.space import anchors
 
 
 def _run(args: argparse.Namespace) -> int:
@@ -23,20 +23,20 @@ def _run(args: argparse.Namespace) -> int:
     from kgen.tuning.search import problems_for, tune
 
     formats, shapes = list(map(parse_format, args.scheme)), list(map(parse_shape, args.shape))
-    tokens = [checked_size("--m", m, 1, MAX_M) for m in args.m or ANCHORS]
+    tokens = [checked_size("--m", m, 1, MAX_M) for m in args.m or ()]
     budget = checked_size("--budget", args.budget, 1, 1 << 30)
     jobs = None if args.jobs is None else checked_size("--jobs", args.jobs, 1, 4096)
     dtype = float_name("--dtype", args.dtype)
     arch = required_gpu("cuda").arch
-    layers = [Layer(format, n, k, arch, dtype, dtype) for format in formats for n, k in shapes]
-    problems = [problem for layer in layers for m in tokens for problem in problems_for(layer, m)]
+    layers = [layer_of(format, shape, arch, dtype) for format in formats for shape in shapes]
+    problems = [each for layer in layers for m in tokens or anchors(layer) for each in problems_for(layer, m)]
     return tune(problems, args.table.expanduser(), budget, jobs)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m kgen.tune", description=__doc__)
     parser.add_argument("--scheme", action="append", required=True, help="such as w4a16; repeatable")
-    parser.add_argument("--shape", action="append", required=True, metavar="NxK", help="repeatable")
+    parser.add_argument("--shape", action="append", required=True, metavar="NxK", help="or ExNxK; repeatable")
     parser.add_argument(
         "--m", action="append", type=int, help="tokens; repeatable (default: ten from 1 to 4096)"
     )

@@ -98,7 +98,7 @@ class Weight:
         boundaries: torch.Tensor | None = None,
         **options: Any,
     ) -> Weight:
-        """Packs [N, K] codes with their scales, on the codes' device. No value is rounded.
+        """Packs [N, K] codes with their scales, on their device. No value is rounded. `stack` makes experts.
 
         wNa16 takes `scales` and `zeros` as [N, groups]. Given a scheme's name and no `scale_bits`, it picks
         32 if the values need it. `g_idx` gives each column's group, where that is not k // group_size.

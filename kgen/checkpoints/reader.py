@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +10,7 @@ import torch
 from kgen.checkpoints.method import Layout
 from kgen.checkpoints.methods import method_of
 from kgen.checkpoints.stored import Stored
-from kgen.errors import ArgumentError, ArgumentTypeError, KgenError
+from kgen.errors import ArgumentError, ArgumentTypeError, naming_layer
 from kgen.weight import Weight
 
 _LINEAR = ("Linear",)
@@ -38,7 +37,7 @@ class Reader:
 
     def quantizes(self, name: str, classes: Sequence[str] = _LINEAR) -> bool:
         """What the config says. Writers also leave layers that it does not list, so `load` decides."""
-        with _naming(name):
+        with naming_layer(name):
             return self._method.layout(name, classes) is not None
 
     def load(
@@ -49,7 +48,7 @@ class Reader:
         classes: Sequence[str] = _LINEAR,
     ) -> Loaded | None:
         """The layer, on its tensors' device, or None if it is rightly an ordinary float layer."""
-        with _naming(name):
+        with naming_layer(name):
             stored, layout = Stored(tensors, shape), self._method.layout(name, classes)
             if stored.unquantized and not self._must_be_quantized(layout):
                 return None
@@ -84,7 +83,7 @@ def from_checkpoint(
     """
     if not isinstance(name, str | None):
         raise ArgumentTypeError(f"name must be a string; got {name!r}")
-    with _naming(name):
+    with naming_layer(name):
         method, stored = method_of(config), Stored(tensors, shape)
         if name is None and len(set(method.layouts)) > 1:
             raise ArgumentError("the config differs from layer to layer: pass the layer's name as name=")
@@ -103,13 +102,3 @@ def from_checkpoint(
                 )
         stored.check_all_taken()
         return weight
-
-
-@contextmanager
-def _naming(name: str | None) -> Iterator[None]:
-    try:
-        yield
-    except KgenError as error:
-        if name is not None:
-            error.args = (f"layer {name}: {error}",)
-        raise

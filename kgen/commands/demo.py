@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import kgen
+from kgen.errors import ArgumentError
 from kgen.formats import MAX_M, ceil_div, checked_size
 from kgen.layer import Layer
 from kgen.manifest import parse_format, spell_format
@@ -25,7 +26,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    format, (n, k) = parse_format(args.scheme), parse_shape(args.shape)
+    format, shape = parse_format(args.scheme), parse_shape(args.shape)
+    if len(shape) != 2:
+        raise ArgumentError(f"--shape must be NxK, with no experts; got {args.shape!r}")
+    n, k = shape
     m = checked_size("-m", args.m, 1, MAX_M)
     Layer(format, n, k, HOPPER)  # refuses a wrong size before anything is allocated
     import torch

@@ -99,10 +99,28 @@ def rows_storage(codes: torch.Tensor, row_bytes: int) -> str:
 
 @lru_cache(maxsize=4096)
 def rows_plan(
-    gpu: Gpu, scheme: str, n: int, k: int, storage: str, out_dtype: torch.dtype, scale_rows: int = FP8_BLOCK
+    gpu: Gpu,
+    scheme: str,
+    n: int,
+    k: int,
+    storage: str,
+    out_dtype: torch.dtype,
+    scale_rows: int = FP8_BLOCK,
+    experts: int = 0,
+    routing: str = "offsets",
 ) -> gemm.Plan:
     out = float_name("the output", out_dtype)
-    layer = Layer(Format(scheme), n, k, gpu.arch, out_dtype=out, storage=storage, scale_rows=scale_rows)
+    layer = Layer(
+        Format(scheme),
+        n,
+        k,
+        gpu.arch,
+        out_dtype=out,
+        storage=storage,
+        scale_rows=scale_rows,
+        experts=experts,
+        routing=routing,
+    )
     return gemm.plan(gpu, layer)
 
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -54,10 +55,13 @@ class TensorFiles:
     def keys(self) -> list[str]:
         return list(self._homes)
 
-    def read(self, key: str, device: torch.device) -> torch.Tensor:
-        """A copy. The file is unmapped at once, so that what has been read does not stay in memory."""
-        with _opened(self._homes[key]) as file:
-            return file.get_tensor(key).to(device, copy=True)
+    def read(self, keys: Mapping[str, str], device: torch.device) -> dict[str, torch.Tensor]:
+        """Copies, under new names. A file is unmapped at once, so that its pages do not stay in memory."""
+        tensors: dict[str, torch.Tensor] = {}
+        for path, run in groupby(keys.items(), key=lambda named: self._homes[named[1]]):
+            with _opened(path) as file:
+                tensors |= {name: file.get_tensor(key).to(device, copy=True) for name, key in run}
+        return tensors
 
 
 @contextmanager

@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from tqdm import tqdm
 
-from kgen.checkpoints.reader import Loaded, Reader
+from kgen.checkpoints.reader import Reader
 from kgen.checks import FLOATS, checked_float_type, checked_tensor
-from kgen.errors import ArgumentError, KgenError
+from kgen.errors import ArgumentError, naming_layer
 from kgen.formats import Format, as_format
-from kgen.models import skeleton, swap
+from kgen.models import expert_files, skeleton, swap
+from kgen.models.experts import Experts, is_float_experts
 from kgen.models.files import TensorFiles, model_folder, read_json
 from kgen.models.fusion import join_siblings
 from kgen.models.normed import NormedLinear
-from kgen.nn import WEIGHT_PREFIX, Linear, under
+from kgen.models.saved_reader import NORM_EPS, SavedReader
+from kgen.nn import Linear, under
 from kgen.storage import checked_device
 from kgen.weight import Weight
-
-_NORM_EPS = "input_norm_eps"  # in the quantization_config that kgen saves
 
 
 def from_pretrained(
@@ -55,10 +55,12 @@ def from_pretrained(
     swap.mark_as_quantized(model)
 
     loader = _Loader(model, files, device)
-    layers = [name for name, module in model.named_modules() if swap.is_float_linear(module)]
+    layers = [name for name, module in model.named_modules() if swap.is_quantizable(module)]
     to_quantize = {names[0] for names in swap.chosen_layers(model, (), head=False)}
     for name in tqdm(layers, desc="loading", unit="layer", disable=not progress):
-        if reader:
+        if is_float_experts(model.get_submodule(name)):
+            loader.load_experts(name, reader, format)
+        elif reader:
             loader.load_quantized(name, reader)
         elif format and name in to_quantize:
             loader.quantize(name, format)
@@ -68,38 +70,7 @@ def from_pretrained(
     return model
 
 
-class _SavedReader:
-    """Reads what `save_pretrained` wrote of a model on kgen's layers, as a Reader does other formats."""
-
-    def __init__(self, config: Mapping[str, Any]) -> None:
-        if config.get("version") != (known := swap.SAVED_CONFIG["version"]):
-            raise ArgumentError(
-                f"quantization_config must be of version {known}; got {config.get('version')!r}: upgrade kgen"
-            )
-        self._eps = config.get(_NORM_EPS)
-
-    def load(
-        self, name: str, tensors: Mapping[str, torch.Tensor], shape: Iterable[int], classes: Iterable[str]
-    ) -> Loaded | None:
-        if not (state := under(WEIGHT_PREFIX, tensors)):
-            return None
-        try:
-            w, norm = Weight.from_state_dict(state), None
-            if list(w.shape) != list(shape):
-                raise ArgumentError(f"the weight must have shape {list(shape)}; got {list(w.shape)}")
-            rest = {key: t for key, t in tensors.items() if not key.startswith(WEIGHT_PREFIX)}
-            if self._eps is not None and (gains := rest.pop("rms_norm.weight", None)) is not None:
-                norm = checked_tensor("rms_norm.weight", gains, FLOATS, w.shape[1:]), self._eps
-            bias = checked_tensor("bias", rest.pop("bias"), FLOATS, w.shape[:1]) if "bias" in rest else None
-            if rest:
-                raise ArgumentError(f"it has no place for {list(rest)}")
-            return Loaded(w, bias, norm)
-        except KgenError as error:
-            error.args = (f"layer {name}: {error}",)
-            raise
-
-
-def _reader(folder: Path, config: Any, format: Format | None) -> Reader | _SavedReader | None:
+def _reader(folder: Path, config: Any, format: Format | None) -> Reader | SavedReader | None:
     """Takes the quantization_config out of the config, lest transformers act on it."""
     found = [vars(part).pop("quantization_config", None) for part in (config, config.get_text_config())]
     settings = found[0] or found[1]
@@ -114,7 +85,7 @@ def _reader(folder: Path, config: Any, format: Format | None) -> Reader | _Saved
     if format is not None:
         raise ArgumentError(f"format must be None for {folder}, which is quantized already; got {format}")
     if isinstance(settings, Mapping) and settings.get("quant_method") == "kgen":
-        return _SavedReader(settings)
+        return SavedReader(settings)
     return Reader(settings)
 
 
@@ -125,13 +96,12 @@ class _Loader:
         self._model, self._files, self._device = model, files, device
         self._unread = skeleton.model_names(model, files.keys)
 
-    def load_quantized(self, name: str, reader: Reader | _SavedReader) -> None:
+    def load_quantized(self, name: str, reader: Reader | SavedReader) -> None:
         module, keys = self._model.get_submodule(name), under(f"{name}.", self._unread)
         if not keys:  # a tied head, or a gap that is reported later
             return
-        tensors = {leaf: self._files.read(key, self._device) for leaf, key in keys.items()}
-        leaf, key = next(iter(keys.items()))
-        stored_name = key.removesuffix(f".{leaf}")  # which the config's lists go by
+        tensors = self._files.read(keys, self._device)
+        stored_name = _stored_name(keys)
         classes = [kind.__name__ for kind in type(module).__mro__]
         loaded = reader.load(stored_name, tensors, swap.float_matrix(module).shape, classes)
         if loaded is None:
@@ -142,9 +112,33 @@ class _Loader:
         if bias is not None and module.bias is None and not bias.any():  # as AutoGPTQ writes
             bias = None
         if norm:
-            self._model.config.quantization_config[_NORM_EPS] = norm[1]
+            self._model.config.quantization_config[NORM_EPS] = norm[1]
         layer = NormedLinear(w, bias, norm[0].to(module.weight.dtype), norm[1]) if norm else Linear(w, bias)
         self._install(name, layer)
+
+    def load_experts(self, name: str, reader: Reader | SavedReader | None, format: Format | None) -> None:
+        module: Any = self._model.get_submodule(name)
+        keys = under(f"{name}.", self._unread)
+        if not keys or "down_proj" in keys:  # a gap that is reported later, or floats as the model holds them
+            return self.quantize(name, format) if format else None
+        stored_name, tensors = _stored_name(keys), self._files.read(keys, self._device)
+        parts: list[Any]
+        with naming_layer(stored_name):
+            if isinstance(reader, SavedReader) and "down.weight.header" in tensors:
+                parts = reader.load_experts(module, tensors)
+            else:
+                load = reader.load if reader else lambda *_: None
+                parts = expert_files.joined(
+                    module,
+                    tensors,
+                    lambda part, own, shape: load(f"{stored_name}.{part}", own, shape, ["Linear"]),
+                )
+        if isinstance(parts[0], Weight):
+            return self._install(name, Experts(parts[0], parts[1], module.act_fn))
+        for leaf, floats in zip(Experts.PARTS.values(), parts):
+            floats = floats if format else floats.to(getattr(module, leaf).dtype)
+            setattr(module, leaf, torch.nn.Parameter(floats, requires_grad=False))
+        self._install(name, swap.quantized(name, module, format, self._device) if format else module)
 
     def quantize(self, name: str, format: Format) -> None:
         """From the file's own precision, which may be higher than the model's."""
@@ -152,7 +146,7 @@ class _Loader:
         for leaf, _ in list(module.named_parameters()):
             if f"{name}.{leaf}" not in self._unread:
                 raise ArgumentError(f"the files must hold {name}.{leaf}; got no such tensor")
-            self._place(f"{name}.{leaf}", cast=leaf != "weight")
+            self._place(f"{name}.{leaf}", cast=leaf == "bias")
         self._install(name, swap.quantized(name, module, format, self._device))
 
     def load_the_rest(self) -> None:
@@ -172,16 +166,22 @@ class _Loader:
     def _place(self, name: str, cast: bool) -> None:
         owner, _, leaf = name.rpartition(".")
         module, key = self._model.get_submodule(owner), self._unread.pop(name)
-        empty, tensor = getattr(module, leaf), self._files.read(key, self._device)
+        empty, tensor = getattr(module, leaf), self._files.read({leaf: key}, self._device)[leaf]
         # Codes that were cast to floats would run, and give nonsense.
         checked_tensor(key, tensor, FLOATS if empty.is_floating_point() else [empty.dtype], empty.shape)
         tensor = tensor.to(empty.dtype) if cast else tensor
         is_parameter = isinstance(empty, torch.nn.Parameter)
         setattr(module, leaf, torch.nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor)
 
-    def _install(self, name: str, layer: Linear) -> None:
+    def _install(self, name: str, layer: torch.nn.Module) -> None:
         swap.install(self._model, name, layer.eval())
         self._unread = {n: key for n, key in self._unread.items() if not n.startswith(f"{name}.")}
+
+
+def _stored_name(keys: Mapping[str, str]) -> str:
+    """The files' name for a module, which the config's lists go by, from those of its tensors."""
+    leaf, key = next(iter(keys.items()))
+    return key.removesuffix(f".{leaf}")
 
 
 def _some(names: list[str]) -> str:

@@ -9,12 +9,14 @@ from typing import Any, TypeVar
 import torch
 from tqdm import tqdm
 
-from kgen.errors import ArgumentError, ArgumentTypeError, KgenError
+from kgen.errors import ArgumentError, ArgumentTypeError, naming_layer
 from kgen.formats import Format, as_format
+from kgen.models.experts import Experts, is_float_experts
 from kgen.models.fusion import join_siblings
 from kgen.nn import Linear
 from kgen.quantizers import quantize
 from kgen.storage import checked_device
+from kgen.weight import Weight
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -32,7 +34,7 @@ def quantize_model(
     progress: bool = True,
     **options: Any,
 ) -> Model:
-    """Swaps the model's linear layers for `kgen.Linear`s, one at a time and in place, and returns it.
+    """Swaps the model's linear layers and experts for kgen's, one at a time and in place, and returns it.
 
     `skip` holds names or glob patterns of modules to leave alone, with all that is in them. A language
     model's output layer stays too, unless `head` is set. `fuse` gives q, k and v one launch, and gate and up
@@ -58,6 +60,10 @@ def is_float_linear(module: torch.nn.Module) -> bool:
     if isinstance(module, torch.nn.modules.linear.NonDynamicallyQuantizableLinear):
         return False
     return type(module).forward is torch.nn.Linear.forward or _is_transposed(module)
+
+
+def is_quantizable(module: torch.nn.Module) -> bool:
+    return is_float_linear(module) or is_float_experts(module)
 
 
 def float_matrix(module: Any) -> torch.Tensor:
@@ -90,7 +96,7 @@ def chosen_layers(model: torch.nn.Module, skip: str | Iterable[str], head: bool)
     kept = None if head else _head(model)
     names: dict[int, list[str]] = {}
     for name, module in modules:
-        if is_float_linear(module) and module is not kept and not any(_matches(name, p) for p in patterns):
+        if is_quantizable(module) and module is not kept and not any(_matches(name, p) for p in patterns):
             names.setdefault(id(module), []).append(name)
     if not names:
         raise ArgumentError(
@@ -104,16 +110,20 @@ def _matches(name: str, pattern: str) -> bool:
     return fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
-def quantized(name: str, module: Any, format: Format, device: torch.device | None) -> Linear:
-    try:
-        w = quantize(float_matrix(module).detach().to(device).contiguous(), format)
+def quantized(name: str, module: Any, format: Format, device: torch.device | None) -> torch.nn.Module:
+    def of(floats: torch.Tensor) -> Weight:
+        return quantize(floats.detach().to(device).contiguous(), format)
+
+    with naming_layer(name):
+        if is_float_experts(module):
+            return Experts(of(module.gate_up_proj), of(module.down_proj), module.act_fn).train(
+                module.training
+            )
+        w = of(float_matrix(module))
         return Linear(w, None if module.bias is None else module.bias.to(w.device)).train(module.training)
-    except KgenError as error:
-        error.args = (f"layer {name}: {error}",)
-        raise
 
 
-def install(model: Any, name: str, layer: Linear) -> None:
+def install(model: Any, name: str, layer: torch.nn.Module) -> None:
     tied = getattr(getattr(model, "config", None), "tie_word_embeddings", False)
     if tied and model.get_submodule(name) is _head(model):  # it no longer shares the embedding's matrix
         model.config.tie_word_embeddings, model.all_tied_weights_keys = False, {}

@@ -200,6 +200,8 @@ class ExpertBinding(Binding):
         if rows is not None and checked_tensor("rows", rows, [torch.int32], None, self._device).dim() != 1:
             raise ArgumentError(f"rows must have shape [M]; got {list(rows.shape)}")
         m = len(values if rows is None else rows)
+        if m and not len(values):
+            raise ArgumentError("x must have a token for rows to name; got none")
         if bias is not None:
             checked_tensor("bias", bias, FLOATS, (self._experts, self._n), self._device)
         if out is not None:

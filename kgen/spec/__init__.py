@@ -16,7 +16,7 @@ def parse_tiling(layer: Layer, tiling: str) -> Spec | None:
     try:
         mainloop, *pairs = tiling.split()
         options = {name: int(value) for name, value in (pair.split("=") for pair in pairs)}
-        spec = MAINLOOPS[mainloop](layer, **options)  # type: ignore[arg-type]
+        spec = MAINLOOPS[mainloop](layer, **options)
     except (KeyError, TypeError, ValueError):
         return None
     return None if spec.fault() else spec

@@ -13,8 +13,9 @@ from kgen.formats import ceil_div
 from kgen.layer import Layer
 from kgen.ops import quantize_activation
 from kgen.quantizers import quantize_plain
+from kgen.routing import weights_read
 from kgen.runtime import gemm
-from kgen.runtime.binding import bound
+from kgen.runtime.binding import ExpertBinding, bound
 from kgen.spec import Spec
 from kgen.weight import Weight
 
@@ -28,6 +29,11 @@ class WrongResultError(Exception):
     pass
 
 
+def random_offsets(experts: int, m: int, seed: int) -> torch.Tensor:
+    chosen = torch.randint(experts, (m,), generator=torch.Generator().manual_seed(seed))
+    return torch.bincount(chosen + 1, minlength=experts + 1).cumsum(0).to("cuda", torch.int32)
+
+
 class Bench:
     """One layer's weights, with an input and its right answer for the M in hand.
 
@@ -38,7 +44,10 @@ class Bench:
         self.layer = layer
         self._plain = quantize_plain(self._normal(layer.n), layer.format)
         first = Weight._from_plain(self._plain)
-        copies = min(_MOST_COPIES, ceil_div(_COLD_BYTES, layer.n * layer.weight_row_bytes))
+        if layer.experts:  # all alike, which makes no difference to the time
+            first = Weight.stack([first] * layer.experts)
+        size = layer.n * layer.weight_row_bytes * (layer.experts or 1)
+        copies = min(_MOST_COPIES, ceil_div(_COLD_BYTES, size))
         self._weights = [first, *(copy.deepcopy(first) for _ in range(max(2, copies) - 1))]
         self._stream = torch.cuda.Stream()
 
@@ -50,14 +59,22 @@ class Bench:
         quantized = quantize_activation(x, self._weights[0]) if self.layer.preparation else x
         self._x: torch.Tensor | Activation = x if floats else quantized
         self._expected = reference.linear(quantized, self._plain)
+        layer = self.layer
+        cold = ceil_div(_COLD_BYTES, int(weights_read(layer, m) * layer.n * layer.weight_row_bytes))
         self._calls = max(
-            2, min(max(len(self._weights), 8), int(_SAMPLE_FLOPS / (m * self.layer.n * self.layer.k)))
+            2, min(max(min(cold, _MOST_COPIES), 8), int(_SAMPLE_FLOPS / (m * layer.n * layer.k)))
         )
+        self._offsets = [
+            random_offsets(layer.experts, m, seed) for seed in range(self._calls * bool(layer.experts))
+        ]
         torch.cuda.synchronize()
 
     def _call(self, spec: Spec, index: int, out: torch.Tensor | None = None) -> torch.Tensor:
         w = self._weights[index % len(self._weights)]
-        return bound(w).linear(self._x, w, None, out, None, lambda gpu, _: gemm.loaded(gpu, spec))
+        binding, pinned = bound(w), lambda gpu, _: gemm.loaded(gpu, spec)
+        if isinstance(binding, ExpertBinding):
+            return binding.grouped_linear(self._x, w, self._offsets[index], None, None, out, None, pinned)
+        return binding.linear(self._x, w, None, out, None, pinned)
 
     def _check(self, spec: Spec) -> None:
         y = self._call(spec, 0, torch.full_like(self._expected, torch.nan))

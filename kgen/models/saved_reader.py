@@ -1,0 +1,55 @@
+"""Reads what `save_pretrained` wrote of a model on kgen's layers, as a Reader does other formats."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from kgen.checkpoints.reader import Loaded
+from kgen.checks import FLOATS, checked_tensor
+from kgen.errors import ArgumentError, naming_layer
+from kgen.models import swap
+from kgen.models.experts import Experts
+from kgen.nn import WEIGHT_PREFIX, under
+from kgen.weight import Weight
+
+NORM_EPS = "input_norm_eps"  # in the quantization_config that kgen saves
+
+
+class SavedReader:
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        if config.get("version") != (known := swap.SAVED_CONFIG["version"]):
+            raise ArgumentError(
+                f"quantization_config must be of version {known}; got {config.get('version')!r}: upgrade kgen"
+            )
+        self._eps = config.get(NORM_EPS)
+
+    def load(
+        self, name: str, tensors: Mapping[str, torch.Tensor], shape: Iterable[int], classes: Iterable[str]
+    ) -> Loaded | None:
+        if not (state := under(WEIGHT_PREFIX, tensors)):
+            return None
+        with naming_layer(name):
+            w, norm = Weight.from_state_dict(state), None
+            if list(w.shape) != list(shape):
+                raise ArgumentError(f"the weight must have shape {list(shape)}; got {list(w.shape)}")
+            rest = {key: t for key, t in tensors.items() if not key.startswith(WEIGHT_PREFIX)}
+            if self._eps is not None and (gains := rest.pop("rms_norm.weight", None)) is not None:
+                norm = checked_tensor("rms_norm.weight", gains, FLOATS, w.shape[1:]), self._eps
+            bias = checked_tensor("bias", rest.pop("bias"), FLOATS, w.shape[:1]) if "bias" in rest else None
+            if rest:
+                raise ArgumentError(f"it has no place for {list(rest)}")
+            return Loaded(w, bias, norm)
+
+    def load_experts(self, module: Any, tensors: Mapping[str, torch.Tensor]) -> list[Weight]:
+        if strays := [key for key in tensors if key.partition(f".{WEIGHT_PREFIX}")[0] not in Experts.PARTS]:
+            raise ArgumentError(f"it has no place for {strays[:3]}")
+        weights = [
+            Weight.from_state_dict(under(f"{part}.{WEIGHT_PREFIX}", tensors)) for part in Experts.PARTS
+        ]
+        for w, leaf in zip(weights, Experts.PARTS.values()):
+            if w.shape != (shape := getattr(module, leaf).shape):
+                raise ArgumentError(f"{leaf} must have shape {list(shape)}; got {list(w.shape)}")
+        return weights
