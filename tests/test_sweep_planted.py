@@ -34,7 +34,7 @@ SHARED = first("w8a8", "wgmma_ss", pair=1, staging=1)
 DIRECT = first("w4a16", "wgmma_rs", n=71, split=1, pair=1)
 PAIRED = first("w4a8", "wgmma_rs", pair=2)
 SPLIT = first("w4a8", "wgmma_rs", split=2)
-EXPERTS = first("w4a8", "wgmma_rs", experts=5, pair=1, staging=1)
+EXPERTS = first("w4a8", "wgmma_rs", experts=5, pair=1, staging=2)
 
 # The kernel, what to replace in it, with what, and what the check must then say.
 PLANTS = {

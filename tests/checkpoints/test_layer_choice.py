@@ -86,7 +86,7 @@ def model(folder, config, **more):
 
 
 def described(w):
-    return (w.format, *w.shape, bound(w).gemm_k)
+    return (w.format, tuple(w.shape), bound(w).gemm_k)
 
 
 @pytest.mark.parametrize("tp", [2, 3, 6])
@@ -99,7 +99,7 @@ def test_prebuild_foresees_every_ranks_shard(tmp_path, tp):
 
 
 def test_prebuild_foresees_heads_fused_scales_and_wide_scales(fixtures, tmp_path):
-    head = (Format("w4a16"), 50, 384, 384)
+    head = (Format("w4a16"), (50, 384), 384)
     assert head not in model(tmp_path, GPTQ).weights()
     assert head in model(tmp_path, GPTQ | {"lm_head": True}).weights()
 

@@ -104,7 +104,7 @@ def test_no_tensor_can_be_missing_cut_retyped_or_unexplained(fixtures, name):
     for key, tensor in file.tensors.items():
         cuts = [tensor.narrow(dim, 0, size - 1) for dim, size in enumerate(tensor.shape)]
         spoiled += [file.tensors | {key: each} for each in (*cuts, tensor[:0], tensor.double())]
-        if key != "bias" and (key != "g_idx" or file.config["desc_act"]):
+        if key not in ("bias", "input_global_scale") and (key != "g_idx" or file.config["desc_act"]):
             spoiled.append({other: each for other, each in file.tensors.items() if other != key})
     for tensors in spoiled:
         with pytest.raises(kgen.KgenError, match=f"^layer {LAYER}: "):

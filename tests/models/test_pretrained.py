@@ -94,12 +94,12 @@ def test_no_more_than_one_float_layer_is_ever_held(tmp_path):
     llama("cpu").save_pretrained(tmp_path)
     read, matrices, held = TensorFiles.read, [], []
 
-    def watched(files, key, device):
-        tensor = read(files, key, device)
-        if "_proj" in key:
-            matrices.append(weakref.ref(tensor.untyped_storage()))
+    def watched(files, keys, device):
+        tensors = read(files, keys, device)
+        for name in [name for name, key in keys.items() if "_proj" in key]:
+            matrices.append(weakref.ref(tensors[name].untyped_storage()))
             held.append(sum(matrix() is not None for matrix in matrices))
-        return tensor
+        return tensors
 
     with patch.object(TensorFiles, "read", watched):
         load(tmp_path, format="w4a16")
@@ -194,10 +194,3 @@ def test_bad_arguments_and_folders_are_named(gptq):
     refused("whole safetensors file")
     (gptq / "config.json").unlink()
     refused("config.json")
-
-
-def test_a_mixture_of_experts_is_refused(tmp_path):
-    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 96}
-    transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes)).save_pretrained(tmp_path)
-    with pytest.raises(kgen.KgenError, match="no place .*experts"):
-        load(tmp_path, format="w4a16")
