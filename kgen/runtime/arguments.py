@@ -14,7 +14,7 @@ _STRIDED = struct.Struct("Qiiii")
 _WEIGHTS = struct.Struct("QQ24sQQQf4x")
 _STRIDED_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int32: 3}
 _MAX_STRIDE = (1 << 31) - 1
-_NOTHING = _STRIDED.pack(0, 0, 0, 0, 0)
+NOTHING = _STRIDED.pack(0, 0, 0, 0, 0)
 
 
 def strided(tensor: torch.Tensor | None, by_expert: bool = False) -> bytes:
@@ -23,7 +23,7 @@ def strided(tensor: torch.Tensor | None, by_expert: bool = False) -> bytes:
     With `by_expert`, the first dimension comes before those.
     """
     if tensor is None:
-        return _NOTHING
+        return NOTHING
     size, strides = tensor.element_size(), (*tensor.stride(), 0, 0)
     expert_stride, stride, group_stride = strides[:3] if by_expert else (0, *strides[:2])
     if tensor.numel() == (len(tensor) if by_expert else 1):

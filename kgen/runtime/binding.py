@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
@@ -19,6 +19,8 @@ from kgen.runtime import arguments, gemm, prepare
 from kgen.runtime.devices import GPUS
 from kgen.runtime.driver import Gpu
 from kgen.weight import Weight
+
+_MOST_REPEATS = 64
 
 
 class Prepare(NamedTuple):
@@ -59,6 +61,7 @@ class Binding:
         self._dtypes = FLOATS if self._quantizes else FLOATS[:2]
         self._packed_k = (w._k + 1) // 2 if kind == "codebook" else w._k
         self._plans: dict[tuple[torch.dtype, torch.dtype], gemm.Plan] = {}
+        self._repeats: dict[Hashable, gemm.Repeat] = {}  # for kinds of call that have passed every check
         self._preparers: dict[torch.dtype, Prepare] = {}
         if gpu:
             tensors = w._tensors
@@ -87,9 +90,17 @@ class Binding:
             self._check_activation(x, w)
             values, scales, dtype, width = x._values, x._scales, x._dtype, self._packed_k
         else:
-            values, scales, dtype, width = self._checked_floats(x), None, x.dtype, self._k
+            values, scales, width = checked_tensor("x", x, self._dtypes, None, self._device), None, self._k
+            dtype = values.dtype
         if bias is not None:
             checked_tensor("bias", bias, FLOATS, (self._n,), self._device)
+        kind = values.shape, dtype, scales is None, out_dtype, pinned
+        repeat = None if out is not None else self._repeats.get(kind)
+        if repeat and values.is_contiguous() and not (address := values.data_ptr()) & 15:
+            return repeat(values, address, scales, bias)
+
+        if scales is None:
+            self._checked_floats(values)
         if out is not None:
             _check_out(
                 out, FLOATS if out_dtype is None else [out_dtype], (*values.shape[:-1], self._n), self._device
@@ -110,6 +121,10 @@ class Binding:
         first = None
         if self._prepares and scales is None and not run.takes_floats:
             first = (self._preparers.get(dtype) or self._preparer(self.gpu, dtype)).first
+        if out is None and not repeat and width * values.itemsize % 16 == 0:
+            if len(self._repeats) >= _MOST_REPEATS:
+                self._repeats.clear()
+            self._repeats[kind] = run.repeated(self._weights, values, first)
         return run(self._weights, values, scales, bias, out, None, first)
 
     def quantize_activation(self, x: torch.Tensor, w: Weight) -> Activation:

@@ -108,13 +108,26 @@ class Gpu:
         function, context = self._function(program), int(self._context)
         threads, shared_bytes = program.threads, program.shared_bytes
         attributes = int(capability(self.arch) >= 90)  # dependent launch, where the card has it
-        buffers, current_stream = self._buffers, self._current_stream
+        buffers, current_stream, fill = self._buffers, self._current_stream, _CONFIG.pack_into
 
         def launch(blocks_x: int, blocks_y: int, packed: bytes) -> None:
             config, config_bytes, overlap, arguments, pointers = buffers.all
             arguments.raw = packed
-            shape = blocks_x, blocks_y, 1, threads, 1, 1, shared_bytes
-            _CONFIG.pack_into(config_bytes, 0, *shape, current_stream(), overlap, attributes)
+            stream = current_stream()
+            fill(
+                config_bytes,
+                0,
+                blocks_x,
+                blocks_y,
+                1,
+                threads,
+                1,
+                1,
+                shared_bytes,
+                stream,
+                overlap,
+                attributes,
+            )
             if int(cuda.cuCtxGetCurrent()[1]) == context:
                 result = cuda.cuLaunchKernelEx(config, function, pointers, 0)
             else:

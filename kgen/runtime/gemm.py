@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from collections.abc import Callable
 from functools import cache, lru_cache, partial
 
 import torch
@@ -13,7 +14,7 @@ from kgen.layer import Layer
 from kgen.preparations import ExpandSpec
 from kgen.render import render
 from kgen.runtime import select
-from kgen.runtime.arguments import Weights, aligned_rows, output_pitch, overlaps, strided
+from kgen.runtime.arguments import NOTHING, Weights, aligned_rows, output_pitch, overlaps, strided
 from kgen.runtime.driver import Gpu
 from kgen.runtime.prepare import First
 from kgen.runtime.usage import needed
@@ -26,6 +27,9 @@ _EXPAND = struct.Struct("QqQQq")
 _NO_MAP = bytes(128)
 _MAX_SCALE_STRIDE = 1 << 20  # a tile's block scales are addressed with 32 bits
 _MAX_BLOCKS = (1 << 31) - 1
+
+# From tokens, their address, their scales and a bias, to a new output.
+Repeat = Callable[[torch.Tensor, int, torch.Tensor | None, torch.Tensor | None], torch.Tensor]
 
 
 class Gemm:
@@ -40,7 +44,8 @@ class Gemm:
         self._n, self._out_dtype, self._grouped = layer.n, TORCH_TYPES[layer.out_dtype], layer.tokens_grouped
         self._out_alignment = spec.out_alignment
         self._operand_bytes = layer.operand_row_bytes
-        self._grid = lru_cache(maxsize=256)(partial(spec.grid, sms=gpu.sm_count))
+        self._grid = partial(spec.grid, sms=gpu.sm_count)
+        self._launcher = lru_cache(maxsize=256)(self._new_launcher)
         self._boxes = None
         if not isinstance(spec, MmaSpec):
             weight_map = (
@@ -79,55 +84,90 @@ class Gemm:
         if out is not None and not overlaps(out, x, scales, bias, routes, *w.tensors):
             out_pitch = output_pitch(out, m, n, self._out_alignment)
         if result is None or out_pitch is None:
-            # PyTorch takes a microsecond longer over a tuple of sizes, and again over a dtype.
-            same, out_pitch = x.dtype is self._out_dtype, n
-            result = x.new_empty(*tokens, n) if same else x.new_empty(*tokens, n, dtype=self._out_dtype)
+            result, out_pitch = x.new_empty(*tokens, n, dtype=self._out_dtype), n
             if out is not None and routes is not None:
                 result.copy_(out)
+        x, address, pitch = aligned_rows(x, m, width)
+        scales = None if scales is None else self._by_token(scales, m)
+        biases, routing = strided(bias, routes is not None), 0 if routes is None else routes.data_ptr()
+        launch = self._launcher(m, x.itemsize, first)
+        launch(w, x, address, pitch, strided(scales), biases, result.data_ptr(), out_pitch, routing)
+        return result if out is None or result is out else out.copy_(result)
+
+    def repeated(self, w: Weights, like: torch.Tensor, first: First | None) -> Repeat:
+        """A quicker call, for tokens of `like`'s shape and type that are dense from an aligned address."""
+        *tokens, width = like.shape
+        m, n, pitch, by_token = like.numel() // width, self._n, width * like.itemsize, self._by_token
+        launch, sizes = self._launcher(m, like.itemsize, first), (*tokens, n)
+        # PyTorch takes a microsecond longer over a tuple of sizes, and again over a dtype.
+        dtype = None if like.dtype is self._out_dtype else self._out_dtype
+
+        def call(
+            x: torch.Tensor, address: int, scales: torch.Tensor | None, bias: torch.Tensor | None
+        ) -> torch.Tensor:
+            out = x.new_empty(*sizes) if dtype is None else x.new_empty(*sizes, dtype=dtype)
+            token_scales = NOTHING if scales is None else strided(scales := by_token(scales, m))
+            biases = NOTHING if bias is None else strided(bias)
+            launch(w, x, address, pitch, token_scales, biases, out.data_ptr(), n, 0)
+            return out
+
+        return call
+
+    def _by_token(self, scales: torch.Tensor, m: int) -> torch.Tensor:
+        if scales.dim() != 1 + self._grouped:
+            scales = scales.reshape((m, -1) if self._grouped else m)
+        if self._grouped and scales.stride(0) > _MAX_SCALE_STRIDE:
+            return scales.clone(memory_format=torch.contiguous_format)
+        return scales
+
+    def _new_launcher(self, m: int, itemsize: int, first: First | None) -> Callable[..., None]:
+        """Launches `first`, any expansion and the GEMM. They share one scratch tensor, made like x."""
         blocks = self._grid(m)
         if blocks > _MAX_BLOCKS:
             raise ArgumentError(f"m must fit {_MAX_BLOCKS} tiles of {self.spec.name}; got {m}")
-
-        x, address, pitch = aligned_rows(x, m, width)
-        if scales is not None and len(tokens) != 1:
-            scales = scales.reshape((m, -1) if self._grouped else m)
-        if scales is not None and self._grouped and scales.stride(0) > _MAX_SCALE_STRIDE:
-            scales = scales.clone(memory_format=torch.contiguous_format)
-        token_scales = strided(scales)
-        if first or self._expand:
-            expanded_bytes = m * self._operand_bytes if self._expand else 0
-            scratch = x.new_empty((expanded_bytes + (m * first.token_bytes if first else 0)) // x.itemsize)
-            expanded = scratch.data_ptr()
-            if first:
-                pitch, token_scales = first.into(address, pitch, m, expanded + expanded_bytes)
-                address = expanded + expanded_bytes
-            if self._expand:
-                launch, rows = self._expand
-                launch(-(-m // rows), 1, _EXPAND.pack(address, pitch, w.token_codebook, expanded, m))
-                address, pitch = expanded, self._operand_bytes
-
-        out_address = result.data_ptr()
-        packed = _PARAMS.pack(
-            w.packed,
-            address,
-            pitch,
-            token_scales,
-            strided(bias, routes is not None),
-            out_address,
-            out_pitch,
-            0 if routes is None else routes.data_ptr(),
-            m,
+        gemm, pack, describe, operand_bytes = (
+            self._launch,
+            _PARAMS.pack,
+            self._tensor_map,
+            self._operand_bytes,
         )
-        if self._boxes:
-            (weight_map, token_box, out_box), describe = self._boxes, self._tensor_map
-            packed = (
-                describe(w.address, *weight_map)
-                + describe(address, m, self._operand_bytes, pitch, token_box, 128)
-                + (describe(out_address, m, 2 * n, 2 * out_pitch, *out_box) if out_box else _NO_MAP)
-                + packed
-            )
-        self._launch(blocks, 1, packed)
-        return result if out is None or result is out else out.copy_(result)
+        expand, expand_blocks = (self._expand[0], -(-m // self._expand[1])) if self._expand else (None, 0)
+        expanded_bytes, out_bytes, boxes = m * operand_bytes if expand else 0, 2 * self._n, self._boxes
+        scratch_size = (expanded_bytes + (m * first.token_bytes if first else 0)) // itemsize
+        prepare = first and first.into
+
+        def launch(
+            w: Weights,
+            x: torch.Tensor,
+            address: int,
+            pitch: int,
+            scales: bytes,
+            bias: bytes,
+            out: int,
+            out_pitch: int,
+            routes: int,
+        ) -> None:
+            if scratch_size:
+                scratch = x.new_empty(scratch_size)
+                start = scratch.data_ptr()
+                if prepare:
+                    pitch, scales = prepare(address, pitch, m, start + expanded_bytes)
+                    address = start + expanded_bytes
+                if expand:
+                    expand(expand_blocks, 1, _EXPAND.pack(address, pitch, w.token_codebook, start, m))
+                    address, pitch = start, operand_bytes
+            packed = pack(w.packed, address, pitch, scales, bias, out, out_pitch, routes, m)
+            if boxes:
+                weight_map, token_box, out_box = boxes
+                packed = (
+                    describe(w.address, *weight_map)
+                    + describe(address, m, operand_bytes, pitch, token_box, 128)
+                    + (describe(out, m, out_bytes, 2 * out_pitch, *out_box) if out_box else _NO_MAP)
+                    + packed
+                )
+            gemm(blocks, 1, packed)
+
+        return launch
 
 
 loaded = cache(Gemm)

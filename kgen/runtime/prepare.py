@@ -12,7 +12,7 @@ import torch
 from kgen.formats import FP8_BLOCK, ceil_div, round_up
 from kgen.preparations import GatherSpec, PickSpec, QuantizeSpec, RotateSpec
 from kgen.render import Renderable, render
-from kgen.runtime.arguments import aligned_rows, float_scales, strided
+from kgen.runtime.arguments import NOTHING, aligned_rows, float_scales
 from kgen.runtime.driver import Gpu, Launch
 from kgen.runtime.usage import needed
 
@@ -142,12 +142,12 @@ class Gatherer(Launcher):
         return gathered
 
     def first(self, columns: int, width: int) -> First:
-        octets, no_scales = width // 8, strided(None)
+        octets = width // 8
 
         def into(address: int, pitch: int, m: int, scratch: int) -> tuple[int, bytes]:
             spans = min(ceil_div(octets, self._threads), self._blocks_wanted // m or 1)
             self._launch(m, spans, _GATHER.pack(address, pitch, columns, scratch, octets, spans))
-            return 2 * width, no_scales
+            return 2 * width, NOTHING
 
         return First(2 * width, into)
 

@@ -62,24 +62,6 @@ class MmaSpec(GemmSpec):
         """A file of templates/tokens."""
         return ("copy", str(self.layer.preparation), "expand_own")[self.fused]
 
-    trigger_late: ClassVar = False
-    evict_first: ClassVar = False
-    load_hint: ClassVar = ".L1::no_allocate.L2::256B"
-
-    def _row_share(self, total: int) -> int:
-        layer = self.layer
-        if not layer.borrowed or not layer.weights_aligned or layer.experts:
-            return 0
-        return min(layer.weight_row_bytes, total // layer.n // 128 * 128)
-
-    @property
-    def early_bytes(self) -> int:
-        return self._row_share(6 << 20)
-
-    @property
-    def late_bytes(self) -> int:
-        return self.early_bytes
-
     @property
     def expand_depth(self) -> int:
         return min(4, ceil_div(self.tokens * self.layer.blocks * 4, self.threads))
@@ -98,7 +80,7 @@ class MmaSpec(GemmSpec):
         operands = stages * (self.staged * blocks * layer.scheme.fields * SEGMENT_BYTES + 64)
         sums = 4 * self.warps_k * (self.channels + 4)
         scales = 4 * (layer.groups if layer.tokens_grouped else 1)
-        return self.tokens * (operands + sums + scales) + self.threads // 8 + layer.schedule_bytes
+        return self.tokens * (operands + sums + scales) + self.threads // 8 + 16 + layer.schedule_bytes
 
     @property
     def shared_bytes(self) -> int:
@@ -120,10 +102,10 @@ class MmaSpec(GemmSpec):
         base += 12 * bool(layer.experts)  # an expert's addresses are not constants
         if not self.staged:
             ring += 8 + (4 * self.depth + 10) * octets
-        if layer.blocks <= 2 * self.warps_k or layer.scheme.bits == 3:  # ptxas overlaps these blocks further
-            ring += 8 * self.row_tiles * (layer.scheme.bits == 3) * runs // 4 + 4 * octets * bool(
-                layer.group_k
-            )
+        if layer.scheme.bits == 3:  # its many scales to a block are all unpacked at once
+            ring += 2 * self.row_tiles * runs
+        if layer.group_k and layer.blocks <= 2 * self.warps_k:  # with so short a loop, blocks overlap further
+            working += 4 * octets
         return base + ring + max(sums + working, 26 * (self.fused == BY_BLOCK))
 
     @property

@@ -46,19 +46,6 @@ class _Wgmma(GemmSpec):
         return self.rows if self.decodes else self.columns
 
     @property
-    def passes(self) -> int:
-        """FP8's partial sums have room beside a wide tile's only half at a time."""
-        return 2 if self.layer.operand == "e4m3" and self.columns > 192 else 1
-
-    @property
-    def wgmma_columns(self) -> int:
-        return self.columns // self.passes
-
-    @property
-    def a_in_registers(self) -> bool:
-        return self.decodes or self.passes > 1
-
-    @property
     def cluster(self) -> int:
         return self.pair * self.split
 
@@ -202,9 +189,7 @@ class _Wgmma(GemmSpec):
             return "wgmma needs sm_90a, and weights and scales in a layout that it can copy"
         if min(self.warpgroups, self.row_tiles, self.columns, self.cluster, self.blocks, self.resident) < 1:
             return "its sizes must be positive"
-        if self.wgmma_columns * self.passes != self.columns or self.wgmma_columns % (
-            16 if layer.operand == "i8" and self.columns > 32 else 8
-        ):
+        if self.columns % (16 if layer.operand == "i8" and self.columns > 32 else 8):
             return "wgmma has no such width"
         if max(self.rows, self.columns) > 256:
             return "a copy is at most 256 rows high"
@@ -222,7 +207,7 @@ class _Wgmma(GemmSpec):
             return "its staging is out of range"
         if self.registers > self.consumer_registers or self._spare_bytes < 0:
             return "it needs more registers or shared memory than an SM has"
-        if self.wgmma_columns // 2 + 32 > self.launch_registers:
+        if self.columns // 2 + 32 > self.launch_registers:
             return "ptxas wants one wgmma to fit the registers that a thread is launched with"
         if self.split > 1 and not self._sums_fit():
             return "its rings are too small to hold its sums for the cluster"
@@ -286,7 +271,7 @@ class WgmmaSsSpec(_Wgmma):
         if not self.layer.group_k:
             return sums
         runs = self.columns // self.run_columns
-        return sums + self.wgmma_columns // 2 + 3 * runs + 6 * (self.passes > 1)
+        return sums + self.columns // 2 + 3 * runs
 
     def fault(self) -> str | None:
         if self.layer.scheme.decoder != "bytes" or self.blocks != 1:

@@ -28,7 +28,7 @@ struct Shared {
   alignas(16) u8 tokens[STAGES][TOKENS][STAGE_BYTES + 64];
   Sum sums[WARPS_K][TOKENS][CHANNELS + 4];
   float token_scales[TOKENS][TOKENS_GROUPED ? GROUPS : 1];
-  float scratch[THREADS / 32];
+  alignas(16) float scratch[THREADS / 32];
   Schedule schedule;
 };
 
@@ -75,12 +75,14 @@ struct BlockWords {
   }
 };
 
-// Brings bytes FROM to END of the tile's rows as far as L2, which is safe before the wait.
-template <int FROM, int END> DEVICE void prefetch_weights(const Weights& w, Tile tile, int warp) {
-  if (FROM >= END || !ptx::elect()) return;
+// Weights that may not be loaded before the wait can still be brought as far as L2. Several kernels may be
+// doing so at once, and past about 6 MB each they evict one another's.
+DEVICE void prefetch_weights(const Weights& w, Tile tile, int warp) {
+  constexpr int BYTES = smaller((6 << 20) / N / 128 * 128, WEIGHT_ROW_BYTES);
+  if (!BORROWED || EXPERTS || !WEIGHTS_ALIGNED || BYTES == 0 || !ptx::elect()) return;
 #pragma unroll 1
   for (int channel = tile.channel + warp; channel < smaller(tile.channel + CHANNELS, N); channel += THREADS / 32)
-    ptx::prefetch_l2(w.codes + i64(channel) * WEIGHT_ROW_BYTES + FROM, END - FROM);
+    ptx::prefetch_l2(w.codes + i64(channel) * WEIGHT_ROW_BYTES, BYTES);
 }
 
 // The loop runs once. Without it ptxas moves the wait up, past work that could be done while waiting.
@@ -150,7 +152,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.resident }})
   const int warp_k = ROUNDS == 1 ? warp % WARPS_K : ptx::shuffle(warp % WARPS_K, 0);
   const int first_row = warp / WARPS_K * 16 * ROW_TILES + g;
 
-  if (!{{ spec.trigger_late }}) ptx::launch_dependents();
+  ptx::launch_dependents();
   if (!s.schedule.prepare(p, blockIdx.x)) return;
   const Tile tile = s.schedule.at(p, blockIdx.x);
   const Weights w = weights_of(p, tile.expert);
@@ -164,8 +166,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.resident }})
     if (BORROWED && Finish::CHANNELS_SCALED) w.scales.prefetch(Finish::scale_index(own_channel));
     biases.prefetch(own_channel);
   }
-  constexpr int EARLY_BYTES = {{ spec.early_bytes }}, LATE_BYTES = {{ spec.late_bytes }};
-  prefetch_weights<0, EARLY_BYTES>(w, tile, warp);
+  prefetch_weights(w, tile, warp);
   const LaneRows lane(w, tile.channel + first_row);
   Tokens feed(p, s, tile.token, rows);
   Out* out = p.out + (tile.token + own_token) * p.out_pitch + own_channel;
@@ -190,8 +191,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.resident }})
     if (BORROWED) channel_scale = fetch_channel_scale(w, own_channel);
     bias = biases.fetch(own_channel, Strided::MINUS_ZERO);
   }
-  if ({{ spec.trigger_late }}) ptx::launch_dependents();
-  prefetch_weights<EARLY_BYTES, LATE_BYTES>(w, tile, warp);
   feed.start();
 
   Sums sums = {};

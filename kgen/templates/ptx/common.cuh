@@ -34,13 +34,7 @@ DEVICE bool elect() {
 }
 // A hint, so it is safe before the wait. The address and the size are multiples of 16.
 DEVICE void prefetch_l2(const void* p, int bytes) {
-{% if spec.evict_first is defined and spec.evict_first %}
-  u64 policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" :: "l"(p), "r"(bytes), "l"(policy));
-{% else %}
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(p), "r"(bytes));
-{% endif %}
 }
 {% else %}
 DEVICE void launch_dependents() {}

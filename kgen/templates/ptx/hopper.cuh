@@ -105,21 +105,21 @@ template <int PENDING> DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory");
 }
 
-{% set count = spec.wgmma_columns // 2 %}
-{% set first = count + (4 if spec.a_in_registers else 1) %}
+{% set count = spec.columns // 2 %}
+{% set first = count + (4 if spec.decodes else 1) %}
 {% set types = "s32.s8.s8" if layer.sum == "int" else ["f32", layer.operand, layer.operand] | join(".") %}
 {% set signs_and_order = {"i8": "", "e4m3": ", 1, 1"}.get(layer.operand, ", 1, 1, 0") %}
 // Starts d = a * b + (accumulate ? d : 0), for 64 rows of a and 32 bytes of K.
 // A u64 operand is a descriptor of a tile in shared memory.
 template <class T, class Sum>
-DEVICE void wgmma(Sum (&d)[{{ count }}], {{ "const u32 (&a)[4]" if spec.a_in_registers else "u64 a" }}, u64 b,
+DEVICE void wgmma(Sum (&d)[{{ count }}], {{ "const u32 (&a)[4]" if spec.decodes else "u64 a" }}, u64 b,
                   bool accumulate) {
   static_assert(SAME<T, {{ layer.operand }}>);
   asm volatile(
       "{\n.reg .pred accumulate;\nsetp.ne.b32 accumulate, %{{ first + 1 }}, 0;\n"
-      "wgmma.mma_async.sync.aligned.m64n{{ spec.wgmma_columns }}k{{ layer.step_k }}.{{ types }} "
+      "wgmma.mma_async.sync.aligned.m64n{{ spec.columns }}k{{ layer.step_k }}.{{ types }} "
       "{{ operands(0, count) }}, "
-      "{{ operands(count, 4) if spec.a_in_registers else "%" ~ count }}, %{{ first }}, accumulate{{ signs_and_order }};\n}"
+      "{{ operands(count, 4) if spec.decodes else "%" ~ count }}, %{{ first }}, accumulate{{ signs_and_order }};\n}"
       : {{ constraints("+r" if layer.sum == "int" else "+f", "d", count) }}
-      : {{ constraints("r", "a", 4) if spec.a_in_registers else '"l"(a)' }}, "l"(b), "r"(int(accumulate)));
+      : {{ constraints("r", "a", 4) if spec.decodes else '"l"(a)' }}, "l"(b), "r"(int(accumulate)));
 }

@@ -1,7 +1,9 @@
 // For bytes that are read once. Not ld.global.nc, which ptxas may move above wait_for_inputs.
+{# Asking L2 for the neighbouring bytes too only slows a load of weights that were prefetched. #}
+{% set widening = "" if layer.borrowed else ".L2::256B" %}
 DEVICE Chunk load_once(const void* p) {
   Chunk c;
-  asm volatile("ld.global{{ spec.load_hint }}.v4.u32 {{ operands(0, 4) }}, [%4];"
+  asm volatile("ld.global.L1::no_allocate{{ widening }}.v4.u32 {{ operands(0, 4) }}, [%4];"
                : {{ constraints("=r", "c.words", 4) }} : "l"(p));
   return c;
 }

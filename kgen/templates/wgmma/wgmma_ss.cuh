@@ -13,7 +13,6 @@ struct Mainloop {
 
   DEVICE Mainloop(const Params&, Shared& s, int warp) : s(s), first_row(warp / 4 * ROW_TILES * 64), ring(s) {}
 
-{% if spec.passes == 1 %}
   DEVICE void multiply(Sum (&sums)[COLUMNS / 2], int tile, bool accumulate) const {
     const u64 a = descriptor(s.tokens[0][0] + first_row * 128) + u32(ring.stage * sizeof(s.tokens[0]) / 16);
     const u64 b = descriptor(s.weights) + u32(ring.stage * sizeof(s.weights[0]) / 16);
@@ -22,7 +21,6 @@ struct Mainloop {
       ptx::wgmma<Operand>(sums, a + tile * 64 * 128 / 16 + 2 * i, b + 2 * i, accumulate || i > 0);
   }
 
-{% endif %}
 {% if not layer.group_k %}
   static DEVICE void feed_scales(const Params&, Shared&) {}
 
@@ -64,45 +62,6 @@ struct Mainloop {
                           (WEIGHTS_GROUPED ? scales[TOKENS + run] : 1.f);
   }
 
-{% if spec.passes > 1 %}
-  // Two wgmmas of half the width each would read the tokens twice, and shared memory has no time for that.
-  DEVICE void run(Sums& sums, const Walk& walk) {
-    constexpr int HALF = COLUMNS / 2;
-    const int lane = threadIdx.x % 32, row = first_row + threadIdx.x % 128 / 32 * 16 + lane % 16;
-    Sum partial[HALF / 2] = {};
-#pragma unroll 1
-    for (int step = walk.first_step; step < walk.end_step; ++step) {
-      ring.await();
-      u32 a[4][4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i)
-        ptx::load_matrices(a[i], s.tokens[ring.stage][0] + swizzled<128>(row, 32 * i + lane / 16 * 16));
-      const u64 b = descriptor(s.weights) + u32(ring.stage * sizeof(s.weights[0]) / 16);
-      float factors[2][RUNS];
-#pragma unroll
-      for (int pass = 0; pass < 2; ++pass) {
-        pin_all(partial), pin_all(a);
-        ptx::wgmma_fence();
-#pragma unroll
-        for (int i = 0; i < 4; ++i) ptx::wgmma<Operand>(partial, a[i], b + pass * HALF * 128 / 16 + 2 * i, i > 0);
-        ptx::wgmma_commit();
-        if (pass == 0) read_factors(factors, 0);
-        pin_all(factors);
-        ptx::wgmma_wait<0>();
-        pin_all(partial);
-        if (pass == 1) {
-          ring.next();
-          ring.release_last();
-        }
-#pragma unroll
-        for (int i = 0; i < HALF / 2; ++i) {
-          const int at = pass * HALF / 2 + i;
-          sums[0][at] = fmaf(partial[i], factors[i / 2 % 2][at / 4 * 8 / RUN_COLUMNS], sums[0][at]);
-        }
-      }
-    }
-  }
-{% else %}
   // A step is one group. While this warpgroup promotes a partial sum, another has the tensor cores.
   DEVICE void run(Sums& sums, const Walk& walk) {
     Sum partial[COLUMNS / 2] = {};
@@ -130,6 +89,5 @@ struct Mainloop {
       }
     }
   }
-{% endif %}
 {% endif %}
 };
