@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from kgen.formats import FP8_BLOCK, round_up
+from kgen.formats import FP8_BLOCK, round_up, scheme_of
 from kgen.layer import Layer
 from kgen.plain import Coding, PlainLayer, code_dtype, scales_shape
 from kgen.runtime.gemm import TORCH_TYPES
@@ -49,7 +49,8 @@ def _with_float_levels(dice: Dice, plain: PlainLayer) -> PlainLayer:
     if scheme == "nvfp4":  # the least of these are subnormal in e4m3
         scales = powers * dice.integers(0, 16, *shape) / 2
         return replace(plain, scales=scales, global_scale=dice.near_one(shape[0]))
-    return replace(plain, scales=powers * dice.integers(1, 4, *shape), levels=dice.integers(-64, 65, 16) / 64)
+    levels = dice.integers(-64, 65, 16) / 64 if scheme_of(plain.format).decoder == "table" else None
+    return replace(plain, scales=powers * dice.integers(1, 4, *shape), levels=levels)
 
 
 def random_weights(dice: Dice, layer: Layer) -> PlainLayer:

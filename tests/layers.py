@@ -54,7 +54,8 @@ def random_layer(format, n, k, seed=0):
         return replace(
             layer, scales=stored.float(), global_scale=torch.rand(n, generator=generator) * 99 + 2000
         )
-    return replace(layer, levels=torch.tensor(levels)) if (levels := scheme_of(format).levels) else layer
+    scheme = scheme_of(format)
+    return replace(layer, levels=torch.tensor(scheme.levels)) if scheme.decoder == "table" else layer
 
 
 def same_layer(a, b):

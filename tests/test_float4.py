@@ -10,7 +10,7 @@ from tests.layers import normal, relative_error
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 CODES = (torch.arange(128) * 7 // 3 % 16).to(torch.uint8)
-FLOAT4 = [name for name, scheme in SCHEMES.items() if scheme.levels]
+FLOAT4 = [name for name, scheme in SCHEMES.items() if scheme.levels and scheme.bits == 4]
 
 
 def through_the_kernels(w, dtype, device):

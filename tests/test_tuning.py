@@ -281,3 +281,12 @@ def test_the_bench_times_a_right_kernel_and_refuses_a_wrong_one(scheme):
     short = MmaSpec(replace(spec.layer, n=48), M, 1, 1, 1, 1)  # leaves the last channels unwritten
     with pytest.raises(bench.WrongResultError):
         timer.microseconds(short)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("changes", [{"experts": 4}, {"storage": "rows"}])
+def test_the_bench_times_experts_and_borrowed_weights(changes):
+    layer = replace(kgen.get_kernel("fp8", M, 64, 256).spec.layer, **changes)
+    timer = bench.Bench(layer)
+    timer.prepare(M, floats=False)
+    assert timer.microseconds(select.ranked(layer, M, floats=False)[0]) > 0
