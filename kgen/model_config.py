@@ -76,16 +76,16 @@ class ModelConfig:
                     "record a run with KGEN_RECORD and use --manifest"
                 )
             head = self._head(tp) if method.layout(HEAD, ["Linear"]) == layout else []
-            for format in self._loaded_formats(layout):
-                found += [_packed(format, shape, layout.reorders) for shape in [*whole, *head]]
-                for shape, rank in product(cut_along_k, range(tp)):
-                    found.append(
-                        _packed(format, shape, layout.reorders, rank * shape[-1] if tp > 1 else None)
-                    )
-                if format.options.get("weight_scale") == "tensor":  # Weight.cat keeps each part's scale
-                    found += [
-                        Packed(as_format(format, weight_scale="row"), shape, shape[-1]) for shape in fused
-                    ]
+            for shape in (*whole, *head):
+                for format in self._loaded_formats(layout, shape[-1]):
+                    found.append(_packed(format, shape, layout.reorders))
+                    if format.options.get("weight_scale") == "tensor" and shape in fused:
+                        by_row = as_format(format, weight_scale="row")  # Weight.cat keeps each part's scale
+                        found.append(Packed(by_row, shape, shape[-1]))
+            for shape, rank in product(cut_along_k, range(tp)):
+                start = rank * shape[-1] if tp > 1 else None
+                formats = self._loaded_formats(layout, tp * shape[-1])
+                found += [_packed(format, shape, layout.reorders, start) for format in formats]
         return list(dict.fromkeys(found))
 
     def _method(self) -> Method:
@@ -99,10 +99,11 @@ class ModelConfig:
         except KgenError as error:
             raise ArgumentError(f"cannot tell a format from {self.path} ({error}): use --scheme") from error
 
-    def _loaded_formats(self, layout: Layout) -> list[Format]:
-        if layout.scales_in_model_type and "scale_bits" in layout.format.options and self._type == "float32":
-            return [layout.format, as_format(layout.format, scale_bits=32)]  # the values decide
-        return [layout.format]
+    def _loaded_formats(self, layout: Layout, k: int) -> list[Format]:
+        format = layout.format_at(k)
+        if layout.scales_in_model_type and "scale_bits" in format.options and self._type == "float32":
+            return [format, as_format(format, scale_bits=32)]  # the values decide
+        return [format]
 
     def _projections(self, tp: int) -> tuple[Shapes, Shapes, Shapes]:
         """Those that are cut along N, apart and fused, and those that are cut along K."""

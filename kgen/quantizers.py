@@ -131,7 +131,7 @@ def _mxfp4(weight: torch.Tensor, format: Format) -> PlainLayer:
     def scale_for(largest: torch.Tensor) -> torch.Tensor:
         # Up to 7 times the scale, clipping to 6 costs no more than rounding with twice the scale would.
         exponents = (largest.view(torch.int32) + (1 << 21) >> 23) - 2
-        return powers_of_two(exponents.clamp_min(0).to(torch.uint8))
+        return powers_of_two(exponents.clamp(0, 252).to(torch.uint8))
 
     return _nearest_levels(weight, format, scale_for)
 

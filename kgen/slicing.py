@@ -76,6 +76,14 @@ def join_rows(layers: Sequence[PlainLayer]) -> PlainLayer:
     return replace(first, format=format, codes=codes, scales=torch.cat(scales), **parts)
 
 
+def widened(layer: PlainLayer) -> PlainLayer:
+    """The same values with scales in their most general form, which layers that differ in that can share."""
+    if layer.format.options.get("weight_scale") == "tensor":
+        by_row = layer.scales.expand(len(layer.codes))
+        return replace(layer, format=as_format(layer.format, weight_scale="row"), scales=by_row)
+    return replace(layer, format=_widened(layer.format))
+
+
 def _check_joinable(name: str, layer: PlainLayer, first: PlainLayer, *, last: bool) -> None:
     (n, k), device = layer.codes.shape, layer.codes.device
     if _widened(layer.format) != _widened(first.format):

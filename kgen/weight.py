@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -209,8 +208,8 @@ class Weight:
         """Makes [E, N, K] experts of [N, K] weights that can take the same quantized input."""
         weights = _checked_weights("Weight.stack", weights)
         checked_experts("E", len(weights), weights[0]._n)
-        if len({weight._format.options.get("scale_bits") for weight in weights} - {None}) > 1:
-            weights = [weight._with_wide_scales() for weight in weights]
+        if len({weight._format for weight in weights}) > 1:
+            weights = [weight._widened() for weight in weights]
         first = weights[0]
         wanted = first._format, [first._n, first._k], first._device
         for index, weight in enumerate(weights):
@@ -221,12 +220,8 @@ class Weight:
             first._format, first._k, stacking.stacked([weight._tensors for weight in weights])
         )
 
-    def _with_wide_scales(self) -> Weight:
-        if self._format.options.get("scale_bits") != 16:
-            return self
-        return self._made(
-            lambda expert: replace(self._plain(expert), format=as_format(self._format, scale_bits=32))
-        )
+    def _widened(self) -> Weight:
+        return self._made(lambda expert: slicing.widened(self._plain(expert)))
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         """A copy in the saved form, which later releases load too. It holds only tensors."""

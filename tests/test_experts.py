@@ -165,6 +165,13 @@ def test_a_stack_widens_narrow_scales():
     assert both.format == wide.format and torch.equal(both.dequantize()[0], narrow.dequantize())
 
 
+def test_experts_join_whether_or_not_their_tensor_scales_tie():
+    gate, up = normal(2, 3, 16, 128)
+    up[0] = gate[0].flip(0)
+    parts = [kgen.quantize(each, "fp8", weight_scale="tensor") for each in (gate, up)]
+    assert torch.equal(Weight.cat(parts).dequantize(), torch.cat([part.dequantize() for part in parts], 1))
+
+
 def static(scale):
     return Weight.from_codes("w8a8", torch.ones(2, 8, dtype=torch.int8), torch.ones(2), input_scale=scale)
 

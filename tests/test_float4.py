@@ -90,6 +90,11 @@ def test_what_cannot_be_held_is_refused(scheme, scale, more, message):
         Weight.from_codes(scheme, CODES[None, :16], torch.full((1, 1), scale), **more)
 
 
+@pytest.mark.parametrize("scheme", FLOAT4)
+def test_the_largest_floats_stay_finite(scheme):
+    assert kgen.quantize(torch.full((1, 32), 3e38), scheme).dequantize().isfinite().all()
+
+
 def test_a_ue8m0_nan_is_refused():
     with pytest.raises(kgen.KgenError, match="scales must be finite"):
         Weight.from_codes("mxfp4", CODES[None, :16], torch.full((1, 1), 255, dtype=torch.uint8))

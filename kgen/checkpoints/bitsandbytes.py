@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, ClassVar
 from kgen.checkpoints.method import Layout, Method
 from kgen.checkpoints.settings import HEAD, Settings, is_listed
 from kgen.errors import ArgumentError
-from kgen.formats import MAX_K, MAX_N, Format, as_format, ceil_div, checked_size, scheme_of
+from kgen.formats import MAX_K, MAX_N, Format, as_format, ceil_div, checked_size
 
 if TYPE_CHECKING:
     import torch
@@ -40,18 +40,20 @@ class BitsandbytesLayout(Layout):
         if not isinstance(shape, list) or len(shape) != 2:
             raise state.unsupported("shape", "it must be [N, K]")
         n, k = checked_size("shape[0]", shape[0], 1, MAX_N), checked_size("shape[1]", shape[1], 1, MAX_K)
-        # The file's blocks run across the ends of rows, so a group must divide both.
-        sizes = [size for size in scheme_of(self.format).options["group_size"] if gcd(block, k) % size == 0]
-        if not sizes:
+        if gcd(block, k) % 32:
             raise ArgumentError(f"blocksize and K must be multiples of 32; got {block} and {k}")
-        size = max(sizes)
+        format = self.format_at(gcd(block, k))
+        size = format.group_size
 
         pairs = stored.take_bytes("weight", n * k // 2)
         codes = stored.fields((pairs << 4 | pairs >> 4).view(n, -1), 4, k)  # the file has even k high
         scales = _absmax(stored, state, ceil_div(n * k, block)).repeat_interleave(block // size)
         levels = stored.take("weight.quant_map", "float", 16)
-        format = as_format(self.format, group_size=size)
         return stored.weight(format, codes, scales[: n * k // size].view(n, -1), levels=levels)
+
+    def format_at(self, k: int) -> Format:
+        """The file's blocks run across the ends of rows, so a group must divide K."""
+        return as_format(self.format, group_size=32) if k % self.format.group_size else self.format
 
     def _state(self, stored: Stored) -> Settings:
         name = _STATE + self.format.scheme

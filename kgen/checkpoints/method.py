@@ -28,6 +28,10 @@ class Layout(ABC):
     @abstractmethod
     def weight(self, stored: Stored) -> Weight: ...
 
+    def format_at(self, k: int) -> Format:
+        """The format of a layer with this K."""
+        return self.format
+
     def bias_scale(self, stored: Stored) -> torch.Tensor | None:
         return None
 

@@ -104,7 +104,8 @@ class MmaSpec(GemmSpec):
             ring += 8 + (4 * self.depth + 10) * octets
         if layer.scheme.bits == 3:  # its many scales to a block are all unpacked at once
             ring += 2 * self.row_tiles * runs
-        if layer.group_k and layer.blocks <= 2 * self.warps_k:  # with so short a loop, blocks overlap further
+        short = layer.blocks <= 2 * self.warps_k  # with hardly a loop, ptxas overlaps the blocks further
+        if short and (layer.group_k or (layer.borrowed and octets > 2)):
             working += 4 * octets
         return base + ring + max(sums + working, 26 * (self.fused == BY_BLOCK))
 

@@ -140,3 +140,12 @@ def test_a_recorded_run_prebuilds_gathers_and_static_quantizers(fixtures, tmp_pa
 
 def test_reading_a_config_needs_no_torch():
     assert python("-c", "import sys, kgen.checkpoints.methods; print('torch' in sys.modules)") == "False\n"
+
+
+def test_prebuild_foresees_bitsandbytes_blocks_that_cross_rows(fixtures, tmp_path):
+    file = opened(fixtures, "bnb_nf4")
+    state = "weight.quant_state.bitsandbytes__nf4"
+    text = json.dumps(json.loads(bytes(file.tensors[state].tolist())) | {"shape": [384, 96]})
+    w = kgen.from_checkpoint(file.tensors | {state: torch.tensor(list(text.encode())).byte()}, file.config)
+    assert torch.equal(w.dequantize().bfloat16(), file.weight.view(384, 96))
+    assert described(w) in model(tmp_path, file.config, intermediate_size=96).weights()

@@ -28,6 +28,14 @@ def test_contiguous_runs_in_any_order(anywhere):
         assert relative_error(d[indices == expert], x[indices == expert].float() @ floats[expert].T) < 0.045
 
 
+def test_a_run_takes_the_expert_of_its_first_row_whatever_the_tile(anywhere):
+    (b, floats), x = experts(anywhere), normal(128, K, device=anywhere)
+    indices = torch.where(torch.arange(128, device=anywhere) % 16 == 0, -1, 1).int()
+    indices[0], d = 1, x.new_empty(128, N)
+    dg.m_grouped_fp8_gemm_nt_contiguous(dg.per_token_cast_to_fp8(x, False), b, d, indices)
+    assert relative_error(d[indices == 1], x[indices == 1].float() @ floats[1].T) < 0.045
+
+
 @pytest.mark.parametrize("expected_m", [1, 100])
 def test_masked_writes_only_the_counted_rows(anywhere, expected_m):
     (b, floats), x = experts(anywhere), normal(G, 150, K, device=anywhere)

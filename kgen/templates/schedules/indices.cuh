@@ -11,6 +11,6 @@ struct Schedule {
   DEVICE int count(const Params& p) const { return ceil_div(p.m, TOKENS) * ACROSS; }
   DEVICE Tile at(const Params& p, u32 index) const {
     const Place corner = corner_at(index, p.m);
-    return {corner, p.m, clamped(p.routes[corner.token], 0, EXPERTS - 1)};  // padding has -1
+    return {corner, p.m, clamped(p.routes[corner.token / 128 * 128], 0, EXPERTS - 1)};  // padding has -1
   }
 };
