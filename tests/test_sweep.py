@@ -1,4 +1,4 @@
-"""A seeded sample that covers each pair of options: it is right, it compiles, and it does not spill."""
+"""A seeded sample that covers each pair of options is right, and every option compiles with no spill."""
 
 from functools import cache
 
@@ -27,17 +27,16 @@ INTEGER_SCHEMES = [name for name, scheme in SCHEMES.items() if scheme.activation
 
 
 @cache
-def sample(arch):
-    """Hopper has every kernel, so elsewhere each value of an option once is enough."""
-    return sweep.sample(list(SCHEMES), arch, together=2 if arch == HOPPER else 1)
+def sample(arch, together):
+    return sweep.sample(list(SCHEMES), arch, together=together)
 
 
-def sampled(arch, scheme):
+def sampled(arch, scheme, together=2):
     try:
         Layer(Format(scheme), 1, 1, arch)
     except DeviceError as error:
         pytest.skip(str(error))
-    return [case for case in sample(arch) if case.layer.format.scheme == scheme]
+    return [case for case in sample(arch, together) if case.layer.format.scheme == scheme]
 
 
 def compile_ahead(cases, gpu):
@@ -66,14 +65,14 @@ def test_the_sample_matches_the_reference(device, scheme):
 
 @pytest.mark.usefixtures("emulator")
 def test_the_oldest_architecture_matches_the_reference():
-    assert_all_pass(sample("sm_80"))
+    assert_all_pass(sample("sm_80", 1))
 
 
 def test_the_sample_covers_each_pair_of_tiling_options():
     def pairs(specs):
         return {pair for spec in specs for pair in sweep.features(spec.mainloop, spec.options, 2)}
 
-    specs = [case.spec for case in sample(HOPPER) if case.spec]
+    specs = [case.spec for case in sample(HOPPER, 2) if case.spec]
     offered = [spec for scheme in SCHEMES for spec in space.specs(Layer(Format(scheme), 256, 8192, HOPPER))]
     assert not pairs(offered) - pairs(specs)
     assert {spec.mainloop for spec in specs} == set(MAINLOOPS)
@@ -84,8 +83,9 @@ def test_the_sample_covers_each_pair_of_tiling_options():
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize("arch", ARCHITECTURES)
-def test_the_sample_compiles_without_spills(arch, scheme):
-    cases = sampled(arch, scheme)
+def test_each_option_compiles_without_spills(arch, scheme):
+    """Each pair would take minutes: `python -m generators --pairs --compile` does that."""
+    cases = sampled(arch, scheme, together=1)
     programs = {program: case for case in cases for program in case.programs()}
     results = compile_all(programs, progress=False)
     assert results and not [result.failure for result in results if result.failure]

@@ -100,6 +100,8 @@ class MmaSpec(GemmSpec):
         working = (12 if layer.group_k else 7) * (octets + self.row_tiles) + 12 * (octets // 2)
         base = 24 + 10 * (layer.scheme.bits < 4) + 20 * (layer.k % 128 != 0)  # the last for tail guards
         base += 12 * bool(layer.experts)  # an expert's addresses are not constants
+        if self.arch == "sm_100" and layer.operand == "e4m3":  # ptxas widens the operands to 16 bits
+            working += 8 * self.row_tiles
         if not self.staged:
             ring += 8 + (4 * self.depth + 10) * octets
         if layer.scheme.bits == 3:  # its many scales to a block are all unpacked at once
