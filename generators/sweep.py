@@ -57,8 +57,9 @@ def _borrowed(layer: Layer) -> Iterator[Layer]:
         yield replace(layer, exact=True)
 
 
-def _layers(scheme: str, arch: str) -> Iterator[Layer]:
-    for format, shape, dtype, out_dtype in product(_formats(scheme), _HOME_SHAPES, FLOAT_BYTES, FLOAT_BYTES):
+def layers(scheme: str, arch: str, shapes: Sequence[tuple[int, int]] = _HOME_SHAPES) -> Iterator[Layer]:
+    """Every kind of layer, in each shape."""
+    for format, shape, dtype, out_dtype in product(_formats(scheme), shapes, FLOAT_BYTES, FLOAT_BYTES):
         with suppress(KgenError):
             layer = Layer(format, *shape, arch, dtype, out_dtype)
             yield from (layer, replace(layer, experts=EXPERTS), *_borrowed(layer))
@@ -82,7 +83,7 @@ def features(mainloop: str, options: Options, together: int) -> list[Hashable]:
 
 def _tilings(scheme: str, arch: str, seed: int) -> list[Spec]:
     """Enough for every value of a tiling's to meet every other, and every value of a layer's."""
-    kinds = list(_layers(scheme, arch))
+    kinds = list(layers(scheme, arch))
     kinds = covering(
         kinds, lambda kind: features("", _layer_options(kind) | {"at": (kind.n, kind.k)}, 2), seed
     )

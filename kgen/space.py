@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import product
 
@@ -35,7 +35,16 @@ def anchors(layer: Layer) -> tuple[int, ...]:
 
 def candidates(layer: Layer, m: int) -> list[Spec]:
     """The specializations worth a try at `m` tokens. Each of them is right for every M."""
-    specs = [*_mma(layer, busiest(layer, m)), *_wgmma(layer, m)]
+    tokens = busiest(layer, m)
+    legal = _legal([*_mma(layer, tokens), *_wgmma(layer, m)])
+    # Many scales to a block, or a very long K, can leave no room for a tall tile.
+    for fewer in (32, 16, 8, 4, 2, 1):
+        if not legal and fewer < tokens:
+            legal = _legal(_mma(layer, fewer))
+    return legal
+
+
+def _legal(specs: Iterable[Spec]) -> list[Spec]:
     return [spec for spec in specs if spec.fault() is None]
 
 

@@ -15,12 +15,13 @@ from generators.trial import Trial
 from generators.workers import run_all
 from kgen import space
 from kgen.errors import DeviceError
-from kgen.formats import SCHEMES, Format
+from kgen.formats import MAX_K, MAX_M, SCHEMES, Format
 from kgen.jobs import compile_all
 from kgen.layer import Layer
 from kgen.program import ARCHITECTURES, HOPPER
 from kgen.runtime.devices import required_gpu
 from kgen.runtime.gemm import Gemm
+from kgen.runtime.select import takes_floats
 from kgen.spec import MAINLOOPS
 
 INTEGER_SCHEMES = [name for name, scheme in SCHEMES.items() if scheme.activation in ("int8", "codebook")]
@@ -79,6 +80,15 @@ def test_the_sample_covers_each_pair_of_tiling_options():
     assert {(spec.layer.format.scheme, spec.mainloop) for spec in specs} == {
         (spec.layer.format.scheme, spec.mainloop) for spec in offered
     }
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_every_kind_of_layer_has_a_kernel_for_any_m(arch):
+    shapes = (16, 32), (1000, 777), (48, MAX_K)
+    every = (layer for scheme in SCHEMES for layer in sweep.layers(scheme, arch, shapes))
+    for layer in (layer for layer in every if layer.dtype == "bf16" and layer.out_dtype == "f32"):
+        for m in (1, 32 * (layer.experts or 1), MAX_M):
+            assert not all(map(takes_floats, space.candidates(layer, m))), (layer, m)
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)

@@ -13,6 +13,7 @@ from kgen.routing import most_token_tiles
 from kgen.spec.base import RESERVED_SHARED_BYTES, SM_REGISTERS, GemmSpec
 
 BY_BLOCK, BY_WARP = 1, 2  # values of `fused`
+_MOST_REGISTERS = 248
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,9 @@ class MmaSpec(GemmSpec):
         short = layer.blocks <= 2 * self.warps_k  # with hardly a loop, ptxas overlaps the blocks further
         if short and (layer.group_k or (layer.borrowed and octets > 2)):
             working += 4 * octets
-        return base + ring + max(sums + working, 26 * (self.fused == BY_BLOCK))
+        total = base + ring + max(sums + working, 26 * (self.fused == BY_BLOCK))
+        smallest = octets == self.row_tiles == self.depth == 1  # fits in every format, if with no margin
+        return min(total, _MOST_REGISTERS) if smallest else total
 
     @property
     def resident(self) -> int:
@@ -135,6 +138,6 @@ class MmaSpec(GemmSpec):
             return f"{layer.format.scheme} has no preparation to fuse"
         if self.fused and layer.preparation == "quantize" and self.threads // 32 % self.tokens:
             return "each token that it quantizes needs whole warps"
-        if self.registers > 248 or self.resident < 1:
+        if self.registers > _MOST_REGISTERS or self.resident < 1:
             return "it needs more registers or shared memory than an SM has"
         return self._schedule_fault(self.tokens)

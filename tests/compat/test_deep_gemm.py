@@ -113,7 +113,7 @@ def test_gemm_vector(anywhere, fixtures):
     assert relative_error(d, v.out) < 4e-3
 
 
-@pytest.mark.parametrize(("m", "k"), [(5, 640), (130, 656), (5, 131)])
+@pytest.mark.parametrize(("m", "k"), [(5, 640), (130, 656), (5, 131), (40, 131)])
 def test_gemm_takes_every_scale_layout(anywhere, m, k):
     n, growth = 136, torch.logspace(0, 2, k, device=anywhere)
     a, a_sf = dg.per_token_cast_to_fp8(normal(m, k, device=anywhere) * growth, True)

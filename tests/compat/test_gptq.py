@@ -46,6 +46,7 @@ def test_vectors(anywhere, fixtures, bits, groupsize):
         (3, torch.float16, 1, 43, 1100, 256),
         (4, torch.float16, 70, 24, 192, 64),
         (3, torch.float32, 2, 33, 45, 45),
+        (3, torch.float16, 40, 24, 600, 32),  # so many scales to a block that only the smallest tile fits
         (8, torch.float32, 30, 9, 400, 96),
     ],
 )
