@@ -12,7 +12,7 @@ import torch
 
 import kgen
 from kgen import prebuild
-from kgen.errors import DeviceError
+from kgen.errors import CompileError, DeviceError
 from kgen.runtime import cache, nvrtc
 from kgen.runtime.driver import Gpu
 from tests.layers import assert_matches_reference, normal, random_weight
@@ -117,6 +117,46 @@ def test_a_warm_call_renders_hashes_and_opens_nothing(scheme, m):
     assert called.isdisjoint(
         {*cold, "jinja2.environment", "_hashlib", "io", "_io", "posix", "os", "torch.cuda"}
     )
+
+
+@pytest.mark.parametrize(
+    "call", [kgen.linear, lambda x, w: kgen.get_kernel("w4a4", 300, 264, 384, device="cpu")(x, w)]
+)
+def test_a_first_call_compiles_its_kernels_side_by_side_and_once(call, monkeypatch):
+    together, compiled, compile_program = threading.Barrier(3, timeout=60), [], nvrtc.compile_program
+
+    def meet(program, driver_version):
+        together.wait()
+        compiled.append(program.name)
+        return compile_program(program, driver_version)
+
+    monkeypatch.setattr(nvrtc, "compile_program", meet)
+    with mocked() as mock:
+        call(normal(300, 384), random_weight("w4a4", 264, 384, "cpu"))
+    assert sorted(compiled) == sorted(launch.function.name for launch in mock.launches)
+
+
+def test_compiling_ahead_leaves_failures_to_the_load(folder, monkeypatch):
+    broken = replace(tiny(3), source="not CUDA")
+    monkeypatch.setenv("KGEN_NO_COMPILE", "1")
+    cache.compile_ahead([tiny(), broken])
+    assert not folder.exists()
+    monkeypatch.delenv("KGEN_NO_COMPILE")
+    cache.compile_ahead([tiny(), broken])
+    assert len(os.listdir(folder)) == 1
+    with pytest.raises(CompileError, match="could not compile times_3"):
+        cache.cubin(broken)
+
+
+def test_a_thread_that_outlives_the_main_one_still_compiles():
+    script = (
+        "import threading, kgen\n"
+        "def serve():\n"
+        "    threading.main_thread().join()\n"
+        "    print(kgen.get_kernel('w4a4', 1, 64, 128, arch='sm_80').cubin[1:4].decode())\n"
+        "threading.Thread(target=serve).start()\n"
+    )
+    assert python("-c", script) == "ELF\n"
 
 
 def test_importing_loads_neither_torch_nor_cuda_and_compiling_needs_no_torch():

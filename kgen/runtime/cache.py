@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Iterator, Sequence
+from concurrent import futures
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -65,6 +66,20 @@ def cubin(program: Program, driver_version: int | None = None) -> bytes:
         compiled = nvrtc.compile_program(program, driver_version)
         _keep(folder, entry.Entry(key, program.name, program.arch, program.source, compiled))
     return compiled.cubin
+
+
+def compile_ahead(programs: Sequence[Program], driver_version: int | None = None) -> None:
+    """Compile side by side what `cubin` would compile in turn. Any failure is left for `cubin` to report."""
+    if len(programs) < 2 or not compiling_allowed():
+        return
+    majors = nvrtc.usable_majors(driver_version)
+    missing = [program for program in programs if not find(entry.key_of(program), majors, folders())]
+    if len(missing) > 1:
+        nvrtc.version(driver_version)  # loads the library, which threads must not race to do
+        # Once the main thread has ended, pools can be neither imported nor used.
+        with suppress(RuntimeError), futures.ThreadPoolExecutor(len(missing)) as pool:
+            for program in missing:
+                pool.submit(cubin, program, driver_version)
 
 
 def find(key: str, majors: Sequence[int], searched: Sequence[Path]) -> Compiled | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import struct
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache as memoized
 from functools import lru_cache
@@ -86,6 +86,10 @@ class Gpu:
             yield
         finally:
             cuda.cuCtxPopCurrent()
+
+    def compile_ahead(self, programs: Sequence[Program]) -> None:
+        """Shortens the wait for `load` of several programs."""
+        cache.compile_ahead(programs, self.driver_version)
 
     def _function(self, program: Program) -> Any:
         cubin = cache.cubin(program, self.driver_version)

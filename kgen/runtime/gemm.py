@@ -173,6 +173,11 @@ class Gemm:
 loaded = cache(Gemm)
 
 
+@cache
+def _compile_call(gpu: Gpu, spec: Spec, floats: bool) -> None:
+    gpu.compile_ahead([render(kernel) for kernel in select.kernels_for(spec, floats)])
+
+
 class Plan:
     """A layer on one card: finds the GEMM for each M."""
 
@@ -183,7 +188,9 @@ class Plan:
     def _gemm(self, m: int, floats: bool) -> Gemm:
         if m > MAX_M:
             raise ArgumentError(f"x must have at most {MAX_M} tokens; got {m}")
-        return loaded(self.gpu, select.menu(self.layer, floats).choose(m, self.gpu.sm_count))
+        spec = select.menu(self.layer, floats).choose(m, self.gpu.sm_count)
+        _compile_call(self.gpu, spec, floats)
+        return loaded(self.gpu, spec)
 
     def multiply(
         self,

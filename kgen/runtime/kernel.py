@@ -47,9 +47,11 @@ class Kernel:
         self._layer, self._m, self._gpu, self._override = layer, m, gpu, spec
         self._menus = {floats: select.menu(layer, floats) for floats in (False, True)}
         self._spec = self._choose(floats=True)
+        programs = [render(kernel) for kernel in select.kernels_for(self._spec, floats=True)]
         with needed(spec or layer):
-            for kernel in select.kernels_for(self._spec, floats=True):
-                (gpu.load if gpu else cache.cubin)(render(kernel))
+            (gpu or cache).compile_ahead(programs)
+            for program in programs:
+                (gpu.load if gpu else cache.cubin)(program)
         if gpu:
             _ = self._call  # made now, because torch.compile cannot trace its making
         return self

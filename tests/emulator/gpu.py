@@ -88,6 +88,9 @@ class EmulatedGpu:
         self.launched: list[Program] = []
         self._seeds = random.Random(seed)
 
+    def compile_ahead(self, programs: list[Program]) -> None:
+        """NVRTC has no part in an emulated run."""
+
     def load(self, program: Program) -> Callable[[int, int, bytes], None]:
         name, threads, cluster = program.name, program.threads, program.cluster
         declared = re.search(r"__cluster_dims__\((\d+)", program.source)
