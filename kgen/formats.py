@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from kgen.errors import ArgumentError, ArgumentTypeError
@@ -27,7 +28,7 @@ class Scheme:
     options: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)  # the default comes first
     levels: tuple[float, ...] = ()  # what the codes stand for, unless they are integers or e4m3
 
-    @property
+    @cached_property
     def grouped(self) -> bool:
         """Whether each weight row has scales of its own along K."""
         return "group_size" in self.options
@@ -36,21 +37,21 @@ class Scheme:
     def zero_points(self) -> bool:
         return "symmetric" in self.options
 
-    @property
+    @cached_property
     def operand_bytes(self) -> int:
         """The size of one value as the tensor cores take it."""
         return 2 if self.activation == "float" else 1
 
-    @property
+    @cached_property
     def block_k(self) -> int:
         """The shortest run of a weight row that decodes on its own. Packed rows are padded to it."""
         return {2: 256, 3: 512}.get(self.bits, 128)
 
-    @property
+    @cached_property
     def block_bytes(self) -> int:
         return self.block_k * self.bits // 8
 
-    @property
+    @cached_property
     def fields(self) -> int:
         """The operand segments that one block decodes to."""
         return self.block_k * self.operand_bytes // SEGMENT_BYTES

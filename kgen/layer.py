@@ -101,7 +101,7 @@ class Layer:
     def shape_text(self) -> str:
         return "x".join(str(size) for size in (self.experts, self.n, self.k) if size)
 
-    @property
+    @cached_property
     def schedule(self) -> str:
         return self.routing if self.experts else "dense"
 
@@ -110,11 +110,11 @@ class Layer:
         """Whether each expert's tokens start a tile of their own."""
         return self.schedule in ("offsets", "counts")
 
-    @property
+    @cached_property
     def schedule_bytes(self) -> int:
         return 16 + 12 * self.experts * self.ragged
 
-    @property
+    @cached_property
     def preparation(self) -> str | None:
         """The last step between a layer's input and operand B, which a GEMM may take on itself."""
         return {"codebook": "expand", "float": None}.get(self.scheme.activation, "quantize")
@@ -189,7 +189,7 @@ class Layer:
     def operand(self) -> str:
         return {"float": self.dtype, "e4m3": "e4m3"}.get(self.scheme.activation, "i8")
 
-    @property
+    @cached_property
     def operand_row_bytes(self) -> int:
         if self.preparation == "expand":
             return round_up(self.k, self.scheme.block_k)

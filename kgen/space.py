@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from functools import partial
 from itertools import product
 
 from kgen.formats import MAX_M, ceil_div
@@ -112,5 +112,6 @@ def _schedules(shape: WgmmaRsSpec | WgmmaSsSpec, m: int) -> Iterator[Spec]:
     clusters = [(1, 1, staging) for staging in stagings]
     clusters += [(1, 2, staging) for staging in stagings if shape.tokens >= 128 and m > 128]
     clusters += [(split, 1, 0) for split in _SPLITS if tiles * split <= 2 * sms]
+    tile = partial(type(shape), layer, shape.warpgroups, shape.row_tiles, shape.columns, blocks=shape.blocks)
     for (split, pair, staging), resident in product(clusters, (1, 2)):
-        yield replace(shape, split=split, pair=pair, resident=resident, staging=staging)
+        yield tile(split=split, pair=pair, resident=resident, staging=staging)

@@ -139,10 +139,15 @@ class _Wgmma(GemmSpec):
         useful = ceil_div(self.steps, self.split) * self.step_slabs if self.split > 1 else 1 << 20
         limits = [max(2, min(24, ceil_div(useful, span))) for span in spans]
         stages = [2, 2]
-        while growing := [ring for ring in (0, 1) if stages[ring] < limits[ring] and sizes[ring] <= room]:
-            ring = min(growing, key=lambda ring: (stages[ring] - 1) * spans[ring] * (3, 4)[ring])
-            stages[ring] += 1
-            room -= sizes[ring]
+        depths = (  # of each ring, before each stage that it could gain
+            (held * spans[ring] * (3, 4)[ring], ring)
+            for ring in (0, 1)
+            for held in range(1, limits[ring] - 1)
+        )
+        for _, ring in sorted(depths):
+            if sizes[ring] <= room:
+                stages[ring] += 1
+                room -= sizes[ring]
         return stages[0], stages[1]
 
     @property
