@@ -16,11 +16,15 @@ from functools import lru_cache, partial
 from types import ModuleType
 
 import torch
-from suite import GROUP, WEIGHT_BITS, Case
+from suite import FLOAT4_SCALE_BITS, GROUP, WEIGHT_BITS, Case
 from timing import Call
 
 Variants = Iterator[tuple[str, list[Call]]]
 FP8 = torch.float8_e4m3fn
+HUMMING_FLOAT4: dict[str, dict[str, object]] = {
+    "mxfp4": {"group_size": 32, "scale_dtype": "float8e8m0"},
+    "nvfp4": {"group_size": 16, "scale_dtype": "float8e4m3", "scale_2_type": "tensor"},
+}
 
 
 def normal(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
@@ -65,6 +69,11 @@ def pytorch(case: Case, copies: int) -> Variants:
 
 @lru_cache(maxsize=1)
 def humming_layer(scheme: str, n: int, k: int) -> torch.nn.Module:
+    return humming_layer_of(scheme, normal(-(-n // GROUP) * GROUP if scheme == "fp8" else n, k))
+
+
+def humming_layer_of(scheme: str, floats: torch.Tensor) -> torch.nn.Module:
+    """`floats` is a weight or a stack of experts."""
     from humming.layer import HummingLayer
 
     weight: dict[str, object] = {"dtype": f"int{WEIGHT_BITS[scheme]}"}
@@ -74,11 +83,19 @@ def humming_layer(scheme: str, n: int, k: int) -> torch.nn.Module:
     if scheme == "fp8":
         weight = {"dtype": "float8e4m3", "group_size": GROUP, "group_size_n": GROUP}
         activation = {"dtype": "float8e4m3", "group_size": GROUP}
-        n = -(-n // GROUP) * GROUP
-    layer = HummingLayer(n, k, weight, activation, 128, 128, torch_dtype=torch.bfloat16).cuda()
-    layer.load_from_unquantized(normal(n, k))
+    if scheme in HUMMING_FLOAT4:
+        weight, activation = {"dtype": "float4e2m1", **HUMMING_FLOAT4[scheme]}, None
+    *experts, n, k = floats.shape
+    layer = HummingLayer(n, k, weight, activation, 128, 128, *experts, torch_dtype=torch.bfloat16).cuda()
+    layer.load_from_unquantized(floats)
     layer.transform()
     return layer
+
+
+def humming_weights(layer: torch.nn.Module, copies: int) -> list[dict[str, torch.Tensor]]:
+    names = ("weight", "weight_scale", "weight_scale_2", "zero_point")
+    tensors = {name: getattr(layer, name) for name in names if getattr(layer, name, None) is not None}
+    return [{name: tensor.clone() for name, tensor in tensors.items()} for _ in range(copies)]
 
 
 def humming(case: Case, copies: int) -> Variants:
@@ -86,12 +103,10 @@ def humming(case: Case, copies: int) -> Variants:
     from humming.forward import humming_forward, may_quant_input
     from humming.tune import get_heuristics_config
 
-    if case.scheme == "w4a4":  # it has no codebooks
+    if case.scheme in ("w4a4", "nf4"):  # it has no codebooks
         return
     layer = humming_layer(case.scheme, case.n, case.k)
-    config = layer.humming_config
-    names = [name for name in ("weight", "weight_scale", "zero_point") if hasattr(layer, name)]
-    weights = [{name: getattr(layer, name).clone() for name in names} for _ in range(copies)]
+    config, weights = layer.humming_config, humming_weights(layer, copies)
     x = normal(case.m, case.k)
     xq, xs = may_quant_input(config, x)
     for name, pdl in (("humming", False), ("humming-pdl", True)):
@@ -177,7 +192,7 @@ def kgen(case: Case, copies: int) -> Variants:
     weights = [copy.deepcopy(first) for _ in range(copies)]
     tolerance = {"w4a4": 0.13, "fp8": 0.04}.get(case.scheme, 0.015)  # the activations' rounding
     check = partial(checked, want=x.float() @ first.dequantize().T, tolerance=tolerance)
-    if case.scheme.endswith("a16"):
+    if case.scheme.endswith("a16") or case.scheme in FLOAT4_SCALE_BITS:
         yield "kgen", check([partial(linear, x, w) for w in weights])
         return
     xq = quantize_activation(x, first)

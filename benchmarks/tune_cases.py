@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import re
 import sys
 from dataclasses import replace
 from pathlib import Path
 
-from suite import CASES, Case
+from suite import Case, add_case_arguments, chosen_cases
 
 from kgen.formats import Format
 from kgen.layer import Layer
@@ -25,11 +24,11 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", type=Path)
     parser.add_argument("--budget", type=int, default=300, metavar="SECONDS")
-    parser.add_argument("--only", default="", help="a regex on 'suite,scheme,m,n,k'")
+    add_case_arguments(parser)
     parser.add_argument("-j", "--jobs", type=int)
     args = parser.parse_args()
-    cases = [case for case in CASES if re.search(args.only, ",".join(map(str, case)))]
-    layers = [(Layer(Format(case.scheme), case.n, case.k, HOPPER), case.m) for case in cases]
+    cases = chosen_cases(args)
+    layers = [(Layer(Format(c.scheme), c.n, c.k, HOPPER, experts=c.experts), c.m) for c in cases]
     layers += [
         (replace(layer, storage="rows"), m) for (layer, m), case in zip(layers, cases) if borrows(case)
     ]
