@@ -97,10 +97,8 @@ def _layers(args: argparse.Namespace, archs: Sequence[str]) -> Iterator[Need]:
 def programs_of(need: Need, max_m: int = MAX_M) -> list[Program]:
     """Everything that the runtime can load for `need`, on any card of its architecture."""
     kernels: list[Renderable]
-    if (
-        isinstance(need, Layer) and need.experts
-    ):  # its M counts each token once for every expert that takes it
-        max_m = MAX_M
+    if isinstance(need, Layer) and need.experts:
+        max_m = MAX_M  # its M counts each token once for every expert that takes it
     if isinstance(need, Spec):
         kernels = select.kernels_for(need, True) + select.kernels_for(select.for_quantized_input(need), False)
     elif not isinstance(need, Layer):

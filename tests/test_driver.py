@@ -148,6 +148,15 @@ def test_compiling_ahead_leaves_failures_to_the_load(folder, monkeypatch):
         cache.cubin(broken)
 
 
+def test_compiling_ahead_reads_no_entry(monkeypatch):
+    programs, read = [tiny(), tiny(3)], []
+    for program in programs:
+        cache.cubin(program)
+    monkeypatch.setattr(cache.entry, "read", read.append)
+    cache.compile_ahead(programs)
+    assert read == []
+
+
 def test_a_thread_that_outlives_the_main_one_still_compiles():
     script = (
         "import threading, kgen\n"

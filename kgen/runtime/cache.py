@@ -73,13 +73,18 @@ def compile_ahead(programs: Sequence[Program], driver_version: int | None = None
     if len(programs) < 2 or not compiling_allowed():
         return
     majors = nvrtc.usable_majors(driver_version)
-    missing = [program for program in programs if not find(entry.key_of(program), majors, folders())]
+    missing = [program for program in programs if not _listed(entry.key_of(program), majors)]
     if len(missing) > 1:
         nvrtc.version(driver_version)  # loads the library, which threads must not race to do
         # Once the main thread has ended, pools can be neither imported nor used.
         with suppress(RuntimeError), futures.ThreadPoolExecutor(len(missing)) as pool:
             for program in missing:
                 pool.submit(cubin, program, driver_version)
+
+
+def _listed(key: str, majors: Sequence[int]) -> bool:
+    """Opens nothing, so that a hit is read and checksummed only once, by `cubin`."""
+    return any(os.path.exists(entry.path_of(folder, key, major)) for major in majors for folder in folders())
 
 
 def find(key: str, majors: Sequence[int], searched: Sequence[Path]) -> Compiled | None:
