@@ -15,6 +15,10 @@ from kgen.program import HOPPER
 from kgen.tuning.search import problems_for, tune
 
 
+def layer_of(case: Case) -> Layer:
+    return Layer(Format(case.scheme), case.n, case.k, HOPPER, experts=case.experts)
+
+
 def borrows(case: Case) -> bool:
     """Whether a drop-in serves the case with kernels that differ much from a Weight's."""
     return case.suite in ("orbit", "infini", "deepseek") and case.m <= 16
@@ -28,7 +32,7 @@ def main() -> int:
     parser.add_argument("-j", "--jobs", type=int)
     args = parser.parse_args()
     cases = chosen_cases(args)
-    layers = [(Layer(Format(c.scheme), c.n, c.k, HOPPER, experts=c.experts), c.m) for c in cases]
+    layers = [(layer_of(case), case.m) for case in cases]
     layers += [
         (replace(layer, storage="rows"), m) for (layer, m), case in zip(layers, cases) if borrows(case)
     ]

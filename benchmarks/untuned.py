@@ -1,28 +1,65 @@
-"""Compare the cost model's picks with the tuner's, and exit non-zero if they take over 10% longer.
+"""Hold the cost model's picks against the tuner's on layers that no table has, and look for cliffs in M.
 
-usage: untuned.py BEFORE.csv AFTER.csv   (run.py's output for the untuned cases, without and with their table)
+usage: untuned.py TABLE   (from `tune_cases.py TABLE --cases untuned`)
 """
 
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
+from itertools import combinations, groupby
+from pathlib import Path
 from statistics import geometric_mean
 
-from score import read_times
-from suite import UNTUNED_CASES
-from verdict import own_time
+import torch
+from suite import UNTUNED_CASES, Case
+from tune_cases import layer_of
 
-MOST = 1.1
+from kgen.runtime import select, tables
+from kgen.runtime.devices import required_gpu
+from kgen.space import ANCHORS
+from kgen.spec import parse_tiling
+from kgen.tuning.bench import Bench
+
+Times = dict[Case, float]
+Bars = Iterator[tuple[str, float, float]]  # what, measured, the most allowed
+
+EDGES = [m + past for m in ANCHORS[:-1] for past in (0, 1)]  # a new kernel or a new row of tiles starts here
 
 
-def main(before_path: str, after_path: str) -> int:
-    before, after = read_times([before_path]), read_times([after_path])
-    ratios = {case: own_time(before, case) / own_time(after, case) for case in UNTUNED_CASES}
-    for case in sorted(ratios, key=ratios.__getitem__)[-10:]:  # a cliff in M would show among these
-        print(*case[1:], f"{ratios[case]:.2f}", sep=",")
-    mean = geometric_mean(ratios.values())
-    print(f"{'FAIL' if mean > MOST else 'PASS'}: {mean:.3f} times the tuner's, at most {MOST}")
-    return int(mean > MOST)
+def measure(table: tables.Table) -> tuple[Times, Times]:
+    """The times of the runtime's picks, and of the table's."""
+    picked, tuned, sms = {}, {}, required_gpu("cuda").sm_count
+    for layer, group in groupby(UNTUNED_CASES, layer_of):
+        cases, points = list(group), table.get(tables.key_of(layer, False), {})
+        if tables.points(layer, False) or {case.m for case in cases} - set(points):
+            sys.exit(f"FAIL: {layer.label} must be whole in TABLE, and in no table that is in use")
+        torch.cuda.empty_cache()
+        bench = Bench(layer)
+        for case in [*cases, *(cases[0]._replace(m=m) for m in EDGES)]:
+            bench.prepare(case.m, floats=False)
+            picked[case] = bench.microseconds(select.menu(layer, False).choose(case.m, sms))
+            if case in cases:
+                best = parse_tiling(layer, points[case.m]) or sys.exit(f"FAIL: no such kernel for {case}")
+                tuned[case] = bench.microseconds(best)
+            print(*case[1:], f"{picked[case]:.2f}", f"{tuned[case]:.2f}" if case in tuned else "", sep=",")
+    return picked, tuned
+
+
+def bars(picked: Times, tuned: Times) -> Bars:
+    yield "the pick over the tuner's", geometric_mean(picked[case] / tuned[case] for case in tuned), 1.1
+    pairs = [(a, b) for a, b in combinations(sorted(picked), 2) if a._replace(m=b.m) == b]
+    ratio, case = max((picked[b] / picked[a], b) for a, b in pairs if b.m == a.m + 1)
+    yield f"the dearest one token, {case[1:]}", ratio, 2  # a second row of tiles can double the work
+    ratio, case = max((picked[a] / picked[b], a) for a, b in pairs)
+    yield f"fewer tokens over more, {case[1:]}", ratio, 1.25
+
+
+def main(path: str) -> int:
+    results = list(bars(*measure(tables.read(Path(path)))))
+    for what, measured, most in results:
+        print(f"{'MISS' if measured > most else 'ok':4} {what:60} {measured:6.3f}  at most {most}")
+    return int(any(measured > most for _, measured, most in results))
 
 
 if __name__ == "__main__":

@@ -56,6 +56,11 @@ class Scheme:
         """The operand segments that one block decodes to."""
         return self.block_k * self.operand_bytes // SEGMENT_BYTES
 
+    @cached_property
+    def decoder_bytes(self) -> int:
+        """The shared memory that the decoder keeps for itself: a multiple of 1024."""
+        return 32 << 10 if self.decoder == "table" else 0
+
     def row_bytes(self, k: int) -> int:
         return ceil_div(k, self.block_k) * self.block_bytes
 

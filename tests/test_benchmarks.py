@@ -81,10 +81,17 @@ def test_verdicts(bench, tmp_path, capsys, goal, peer, float4, verdict):
     assert end.value.code == verdict.startswith("FAIL")
 
 
-def test_the_cost_model_is_held_to_a_tenth_and_a_missing_case_fails(bench, tmp_path):
-    def run(us, cases=bench.suite.UNTUNED_CASES):
-        return write(tmp_path / f"{us}.csv", [(case, "kgen", us) for case in cases])
-
-    assert [bench.untuned.main(run(us), run(10)) for us in (10.9, 11.1)] == [0, 1]
-    with pytest.raises(SystemExit, match="no time for kgen"):
-        bench.untuned.main(run(9, bench.suite.UNTUNED_CASES[1:]), run(10))
+@pytest.mark.parametrize(
+    ("picks", "missed"),
+    [
+        ({8: 10, 9: 10.9, 24: 10.9}, []),
+        ({8: 10, 9: 11.1, 24: 11.1}, ["the pick"]),
+        ({8: 5, 9: 10.1, 24: 10.1}, ["the dearest"]),
+        ({8: 10, 9: 12.6, 24: 10}, ["fewer tokens"]),
+    ],
+)
+def test_the_cost_model_is_held_to_a_tenth_and_a_cliff_is_found(bench, picks, missed):
+    case = bench.suite.Case("untuned", "fp8", 24, 576, 7168)
+    picked = {case._replace(m=m): us for m, us in picks.items()} | {case._replace(m=1, n=1 << 20): 900}
+    bars = bench.untuned.bars(picked, {case: 10})
+    assert [" ".join(what.split()[:2]) for what, measured, most in bars if measured > most] == missed

@@ -290,3 +290,15 @@ def test_the_bench_times_experts_and_borrowed_weights(changes):
     timer = bench.Bench(layer)
     timer.prepare(M, floats=False)
     assert timer.microseconds(select.ranked(layer, M, floats=False)[0]) > 0
+
+
+@pytest.mark.gpu
+def test_the_bench_does_not_keep_memory_for_each_kernel_that_it_times():
+    spec = kgen.get_kernel("w4a16", 2048, 2048, 256).spec
+    timer = bench.Bench(spec.layer)
+    timer.prepare(2048, floats=False)
+    reserved = []
+    for _ in range(8):
+        timer.microseconds(spec)
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] == reserved[2]

@@ -29,7 +29,7 @@ _DECODE_INSTRUCTIONS = {
     "codebook": 7.0,
     "unsigned": 4.5,
     "e2m1": 5.5,
-    "table": 7.5,
+    "table": 5.5,
 }
 
 

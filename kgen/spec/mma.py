@@ -47,6 +47,10 @@ class MmaSpec(GemmSpec):
     def threads(self) -> int:
         return 32 * self.warps_n * self.warps_k
 
+    @property
+    def decoding_threads(self) -> int:
+        return self.threads
+
     def grid(self, m: int, sms: int) -> int:
         return most_token_tiles(self.layer, m, self.tokens) * ceil_div(self.layer.n, self.channels)
 
@@ -81,7 +85,8 @@ class MmaSpec(GemmSpec):
         operands = stages * (self.staged * blocks * layer.scheme.fields * SEGMENT_BYTES + 64)
         sums = 4 * self.warps_k * (self.channels + 4)
         scales = 4 * (layer.groups if layer.tokens_grouped else 1)
-        return self.tokens * (operands + sums + scales) + self.threads // 8 + 16 + layer.schedule_bytes
+        fixed = self.threads // 8 + 16 + layer.schedule_bytes + layer.scheme.decoder_bytes
+        return self.tokens * (operands + sums + scales) + fixed
 
     @property
     def shared_bytes(self) -> int:
@@ -94,7 +99,7 @@ class MmaSpec(GemmSpec):
         runs = ceil_div(layer.scheme.block_k, layer.group_k) if layer.group_k else 0
         row_words = layer.scheme.block_bytes // 16 + runs * layer.group_bytes // 4
         # ptxas starts to decode a whole block at once, so that it can reload its registers sooner.
-        started = 2.5 if layer.scheme.decoder in ("codebook", "table") else 0.75 if layer.group_k else 0
+        started = 2.5 if layer.scheme.decoder == "codebook" else 0.75 if layer.group_k else 0
         gathering = {"bytes": self.depth + 3, "bitnet": 2}.get(layer.storage, 0)  # narrow loads' addresses
         ring = int((self.depth + started + gathering) * 2 * self.row_tiles * row_words)
         sums = 4 * self.row_tiles * octets * (2 if layer.group_k else 1)

@@ -57,6 +57,10 @@ class _Wgmma(GemmSpec):
     def threads(self) -> int:
         return 128 * (self.warpgroups + 1)
 
+    @property
+    def decoding_threads(self) -> int:
+        return 128 * self.warpgroups
+
     def grid(self, m: int, sms: int) -> int:
         """Unless K is split, blocks take tile after tile, so the card's worth is enough."""
         tiles = most_token_tiles(self.layer, m, self.tokens) * ceil_div(self.layer.n, self.cluster_channels)
@@ -122,6 +126,7 @@ class _Wgmma(GemmSpec):
             + 4 * self.tokens
             + 8 * self.channels
             + self.layer.schedule_bytes
+            + self.layer.scheme.decoder_bytes
             + 80
         )
 
@@ -239,8 +244,7 @@ class WgmmaRsSpec(_Wgmma):
     @property
     def registers(self) -> int:
         tile = self.columns // 2 + 16 * self.batch_fields + self.layer.scheme.block_bytes // 8
-        base = 32 + 12 * (self.layer.scheme.decoder == "table")
-        return base + self.row_tiles * (tile + 2 * self.layer.group_bytes)
+        return 32 + self.row_tiles * (tile + 2 * self.layer.group_bytes)
 
     def fault(self) -> str | None:
         if self.layer.scheme.decoder == "bytes":

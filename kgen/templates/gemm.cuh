@@ -29,6 +29,9 @@ constexpr int TOKENS = {{ spec.tokens }};  // a block's tile
 constexpr int CHANNELS = {{ spec.channels }};
 constexpr int CLUSTER_CHANNELS = {{ spec.cluster_channels }};  // those of blocks that share their tokens
 
+constexpr int DECODER_BYTES = {{ scheme.decoder_bytes }};  // its own, at the start of shared memory
+constexpr int DECODING_THREADS = {{ spec.decoding_threads }};  // the first of the block, which each make a Decoder
+
 using Operand = {{ layer.operand }};
 using Sum = {{ layer.sum }};
 using Out = {{ layer.out_dtype }};

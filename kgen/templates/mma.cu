@@ -146,7 +146,7 @@ DEVICE void share_sums(Sum (&to)[TOKENS][CHANNELS + 4], const Sums& sums, int fi
 
 extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.resident }})
 {{ spec.name }}(const __grid_constant__ Params p) {
-  Shared& s = shared<Shared>();
+  Shared& s = shared<Shared, DECODER_BYTES>();
   const u32 warp = ptx::shuffle(threadIdx.x / 32, 0);  // tells the compiler that it is uniform
   const int g = threadIdx.x % 32 / 4;
   const int warp_k = ROUNDS == 1 ? warp % WARPS_K : ptx::shuffle(warp % WARPS_K, 0);

@@ -38,7 +38,7 @@ namespace ptx {
 
 }  // namespace ptx
 
-template <class T> DEVICE T& shared() {
-  static_assert(sizeof(T) <= SHARED_BYTES, "the spec must ask for all the shared memory in use");
-  return *reinterpret_cast<T*>(ptx::shared_memory());
+template <class T, int OFFSET = 0> DEVICE T& shared() {
+  static_assert(OFFSET + sizeof(T) <= SHARED_BYTES, "the spec must ask for all the shared memory in use");
+  return *reinterpret_cast<T*>(ptx::shared_memory() + OFFSET);
 }

@@ -56,7 +56,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.resident }})
 __cluster_dims__(PAIR * SPLIT, 1, 1)
 {% endif %}
 {{ spec.name }}(const __grid_constant__ Params p) {
-  Shared& s = shared<Shared>();
+  Shared& s = shared<Shared, DECODER_BYTES>();
   const int warp = ptx::shuffle(threadIdx.x / 32, 0);  // tells the compiler that it is uniform
 
   ptx::launch_dependents();

@@ -21,7 +21,8 @@ from kgen.weight import Weight
 
 _COLD_BYTES = 160 << 20  # three times the largest L2
 _MOST_COPIES = 160
-_SAMPLE_FLOPS = 4e11  # long kernels need fewer calls to a sample
+_CHAIN = 64  # calls to a sample: blocks that launch early take a while to settle on their SMs
+_SAMPLE_FLOPS, _SAMPLE_BYTES = 4e11, 1e9  # long kernels need fewer
 _TOLERANCE = 0.01  # for float sums: several times the rounding to bf16
 
 
@@ -50,6 +51,7 @@ class Bench:
         copies = min(_MOST_COPIES, ceil_div(_COLD_BYTES, size))
         self._weights = [first, *(copy.deepcopy(first) for _ in range(max(2, copies) - 1))]
         self._stream = torch.cuda.Stream()
+        self._graph: torch.cuda.CUDAGraph | None = None
 
     def _normal(self, rows: int) -> torch.Tensor:
         return torch.randn(rows, self.layer.k, device="cuda", dtype=gemm.TORCH_TYPES[self.layer.dtype])
@@ -60,10 +62,9 @@ class Bench:
         self._x: torch.Tensor | Activation = x if floats else quantized
         self._expected = reference.linear(quantized, self._plain)
         layer = self.layer
-        cold = ceil_div(_COLD_BYTES, int(weights_read(layer, m) * layer.n * layer.weight_row_bytes))
-        self._calls = max(
-            2, min(max(min(cold, _MOST_COPIES), 8), int(_SAMPLE_FLOPS / (m * layer.n * layer.k)))
-        )
+        read = int(weights_read(layer, m) * layer.n * layer.weight_row_bytes)
+        wanted = max(_CHAIN, min(ceil_div(_COLD_BYTES, read), _MOST_COPIES))
+        self._calls = int(max(2, min(wanted, _SAMPLE_BYTES / read, _SAMPLE_FLOPS / (m * layer.n * layer.k))))
         self._offsets = [
             random_offsets(layer.experts, m, seed) for seed in range(self._calls * bool(layer.experts))
         ]
@@ -83,16 +84,16 @@ class Bench:
             raise WrongResultError(f"an error of norm {error:.3g}, in a result of norm {size:.3g}")
 
     def microseconds(self, spec: Spec, samples: int = 3) -> float:
-        graph, events = (
-            torch.cuda.CUDAGraph(),
-            [torch.cuda.Event(enable_timing=True) for _ in range(samples + 1)],
-        )
+        # Each graph takes over the last one's memory. PyTorch frees none while it captures.
+        graph, pool = torch.cuda.CUDAGraph(), self._graph.pool() if self._graph else None
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(samples + 1)]
         with torch.cuda.stream(self._stream):
             self._check(spec)
-            graph.capture_begin(capture_error_mode="thread_local")
+            graph.capture_begin(pool, capture_error_mode="thread_local")
             for index in range(self._calls):
                 self._call(spec, index)
             graph.capture_end()
+            self._graph = graph
             for event in events:
                 graph.replay()
                 event.record()

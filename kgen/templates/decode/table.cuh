@@ -1,28 +1,25 @@
-{% include "codebook.cuh" %}
-
-// Decoder: indices into any 16 floats. Byte f of a word holds the two codes of field f. The levels' low and
-// high bytes are looked up apart, two fields at a time.
+// Decoder: indices into any 16 floats. Byte f of a word holds the two codes of field f, so one load from
+// shared memory decodes both. Each lane has a copy of the table in a bank of its own.
 struct Decoder {
-  Codebook low, high;
+  using Table = u32[256][32];
+  static_assert(sizeof(Table) == DECODER_BYTES);
+  const u32 own_bank = threadIdx.x % 32 * 4;
 
-  DEVICE explicit Decoder(const Weights& w) : low(bytes_of_levels(w, 0x6420)), high(bytes_of_levels(w, 0x7531)) {}
+  DEVICE explicit Decoder(const Weights& w) {
+    const int level = reinterpret_cast<const int*>(w.codebook)[threadIdx.x % 16];
+    const auto level_of = [&](int code) { return ptx::as_float(ptx::shuffle(level, code)); };
+#pragma unroll 4
+    for (int chunk = threadIdx.x; chunk < sizeof(Table) / 16; chunk += DECODING_THREADS) {
+      const int codes = chunk / 8;
+      const u32 pair = ptx::pack<Operand>(level_of(codes % 16), level_of(codes / 16));
+      reinterpret_cast<Chunk*>(shared<Table>())[chunk] = {pair, pair, pair, pair};
+    }
+    ptx::sync_threads(1, DECODING_THREADS);
+  }
   static DEVICE float total(Sum sum) { return sum; }
 
-  static DEVICE Chunk bytes_of_levels(const Weights& w, u32 selector) {
-    Chunk bytes;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const Chunk four = reinterpret_cast<const Chunk*>(w.codebook)[i + ptx::opaque_zero()];
-      const auto rounded = [&](int at) {
-        return ptx::pack<Operand>(ptx::as_float(four.words[at]), ptx::as_float(four.words[at + 1]));
-      };
-      bytes.words[i] = ptx::prmt(rounded(0), rounded(2), selector);
-    }
-    return bytes;
-  }
-
   DEVICE u32 operator()(const u32 (&words)[SEGMENTS], int field, Group) const {
-    const u32 interleave = field % 2 ? 0x7362 : 0x5140;
-    return ptx::prmt(low.look_up(words[0], field / 2), high.look_up(words[0], field / 2), interleave);
+    const u32 offset = ptx::dot_bytes(words[0], 128u << 8 * field, own_bank);
+    return *reinterpret_cast<const u32*>(ptx::shared_memory() + offset);
   }
 };

@@ -16,6 +16,9 @@ template <class T> DEVICE void pin_global(T*& p) {
 }
 
 DEVICE void sync_block() { __syncthreads(); }
+DEVICE void sync_threads(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" :: "r"(id), "r"(threads) : "memory");
+}
 DEVICE void sync_warp() { __syncwarp(); }
 DEVICE int shuffle(int value, int lane) { return __shfl_sync(~0u, value, lane); }
 DEVICE float shuffle_xor(float value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
@@ -54,6 +57,12 @@ DEVICE u32 prmt(u32 a, u32 b, u32 selector) {
 template <int TABLE> DEVICE u32 lop3(u32 a, u32 b, u32 c) {
   u32 d;
   asm("lop3.b32 %0, %1, %2, %3, %4;" : "=r"(d) : "r"(a), "r"(b), "r"(c), "n"(TABLE));
+  return d;
+}
+// c plus the products of a's bytes with b's.
+DEVICE u32 dot_bytes(u32 a, u32 b, u32 c) {
+  u32 d;
+  asm("dp4a.u32.u32 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
   return d;
 }
 // x >> 16, as a dot product: shifts would share a pipe with prmt, and decoding is bound by that pipe.

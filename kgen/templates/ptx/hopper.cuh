@@ -1,6 +1,3 @@
-DEVICE void sync_threads(int id, int threads) {
-  asm volatile("bar.sync %0, %1;" :: "r"(id), "r"(threads) : "memory");
-}
 // Whole warpgroups hand registers back to the block, or take them from it.
 template <int COUNT> DEVICE void release_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(COUNT));

@@ -26,7 +26,7 @@
   DEVICE void store(const Sums& sums, Tile corner) const {
     constexpr int ROW_CHUNKS = CHANNELS / 4, STRIDE = 32 * WARPS * SPLIT;
     constexpr int IN_FLIGHT = smaller(ceil_div(TOKENS * ROW_CHUNKS, STRIDE), larger(8 / SPLIT, 1));
-    Partial& partial = shared<Partial>();
+    Partial& partial = shared<Partial, DECODER_BYTES>();
     ptx::sync_threads(1, 32 * WARPS);  // no warp still reads the rings
 #pragma unroll
     for (int quad = 0; quad < WARP_QUADS; ++quad)

@@ -29,6 +29,10 @@ template <int COUNT> WRAPPER void claim_registers() {}
 WRAPPER bool elect() { return emu::sync_warp(), threadIdx.x % 32 == 0; }
 WRAPPER int opaque_zero() { return 0; }
 WRAPPER u32 high_half(u32 x) { return x >> 16; }
+WRAPPER u32 dot_bytes(u32 a, u32 b, u32 c) {
+  for (int bit = 0; bit < 32; bit += 8) c += (a >> bit & 0xFF) * (b >> bit & 0xFF);
+  return c;
+}
 WRAPPER u32 twice(u32 x, int half) { return (x >> 16 * half & 0xFFFF) * 0x10001; }
 WRAPPER u32 as_bits(float x) { return __builtin_bit_cast(u32, x); }
 WRAPPER float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
