@@ -26,11 +26,12 @@ def read(paths: list[Path]) -> Times:
     times: Times = defaultdict(dict)
     for line in (line for path in paths for line in path.read_text().splitlines()):
         _, key, m, tiling, microseconds = json.loads(line)
-        if not microseconds or not (found := re.fullmatch(r"(\w+) ([a-z0-9]+)_(\d+)x(\d+)( floats)?", key)):
+        if not microseconds or not (found := re.fullmatch(r"(\w+) ([a-z0-9]+)_([\dx]+)( floats)?", key)):
             continue
-        layer = Layer(Format(found[2]), int(found[3]), int(found[4]), found[1])
+        *stack, n, k = map(int, found[3].split("x"))
+        layer = Layer(Format(found[2]), n, k, found[1], experts=sum(stack))
         if spec := parse_tiling(layer, tiling):
-            times[layer, m, bool(found[5])][spec] = microseconds
+            times[layer, m, bool(found[4])][spec] = microseconds
     return times
 
 

@@ -99,7 +99,7 @@ class Trial:
         if turn % 3 == 2 and self._layer.format.ue8m0:
             exponents = (scales.view(torch.int32) >> 23).to(torch.uint8)
             scales = in_groups(exponents, 4).flatten().view(torch.int32).view(len(scales), -1)
-        return scales.T.clone(memory_format=torch.contiguous_format).T
+        return scales.new_empty_strided(scales.shape, (1, arguments.scale_pitch(len(scales)))).copy_(scales)
 
     def run(self, gemm: Gemm, m: int, turn: int) -> Guarded:
         """The first `m` tokens. `turn` varies all that is not compiled in: bias, strides and scale layout."""

@@ -11,6 +11,7 @@ from kgen.layer import INDEXED_TOKENS, Layer
 from kgen.program import HOPPER
 from kgen.routing import busiest, likely_token_tiles
 from kgen.spec import MmaSpec, Spec, WgmmaRsSpec, WgmmaSsSpec
+from kgen.spec.mma import BY_BLOCK, BY_WARP
 from kgen.spec.wgmma import can_stage, serves_wgmma
 
 # The token counts for which a layer's kernels are chosen. Any other M runs on a neighbour's.
@@ -22,7 +23,7 @@ TYPICAL_SMS = {"sm_80": 108, "sm_86": 84, "sm_89": 128, HOPPER: 132, "sm_100": 1
 
 _FEW_TOKEN_WARPS = ((1, 4), (1, 8), (1, 16), (2, 2), (2, 4), (2, 8), (3, 4), (4, 2), (4, 4), (7, 2))  # N by K
 _MANY_TOKEN_WARPS = ((4, 1), (4, 2), (8, 1))
-_SPLITS = (2, 3, 4, 6)
+_SPLITS = (2, 3, 4, 6, 7)
 _RS_TOKENS = (8, 16, 32, 64, 96, 128, 160, 192, 224, 256)
 _SS_CHANNELS = (32, 48, 64, 96, 112, 128, 192, 256)
 
@@ -58,15 +59,23 @@ def _mma(layer: Layer, m: int) -> Iterator[Spec]:
         return
     heights = [next(tokens for tokens in (1, 2, 4, 8, 16, 32) if tokens >= m)] if m <= 32 else [32, 64]
     stacks = product((1, 2), _FEW_TOKEN_WARPS) if m <= 32 else product((1, 2, 4), _MANY_TOKEN_WARPS)
-    most_fused = {"expand": 16, "quantize": 4, None: 0}[layer.preparation]
     for tokens, (row_tiles, (warps_n, warps_k)) in product(heights, stacks):
         if warps_k > max(2, layer.blocks) or row_tiles * warps_n > 16:
             continue
         rounds = ceil_div(layer.blocks, warps_k)
         depths = sorted({min(depth, rounds) for depth in (1, 2, 4, 8 if rounds <= 8 else 4)})
-        by_warp = layer.preparation == "expand" and warps_n == 1
-        for depth, fused in product(depths, range(2 + by_warp if tokens <= most_fused else 1)):
+        for depth, fused in product(depths, _fusions(layer, tokens, warps_n)):
             yield MmaSpec(layer, tokens, row_tiles, warps_n, warps_k, depth, fused)
+
+
+def _fusions(layer: Layer, tokens: int, warps_n: int) -> list[int]:
+    """Fusing repeats work for every block or warp, so it suits few tokens."""
+    by_block = tokens <= {"expand": 16, "quantize": 4, None: 0}[layer.preparation]
+    if layer.preparation is None:
+        by_warp = 1 < tokens <= 8 and warps_n <= 2
+    else:
+        by_warp = layer.preparation == "expand" and by_block and warps_n == 1
+    return [0, *[BY_BLOCK] * by_block, *[BY_WARP] * by_warp]
 
 
 def _wgmma(layer: Layer, total: int) -> Iterator[Spec]:

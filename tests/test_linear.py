@@ -185,3 +185,17 @@ def test_quantize_activation_names_what_is_wrong(device):
     ]:
         with pytest.raises(kgen.KgenError, match=message):
             kgen.quantize_activation(*arguments)
+
+
+@pytest.mark.parametrize("m", [2, 67, 131])
+@pytest.mark.parametrize(("start", "pitch"), [(0, 132), (1, 132), (4, 136), (0, 133)])
+def test_block_scales_give_the_same_bits_whether_or_not_a_bulk_copy_can_take_them(device, m, start, pitch):
+    w = random_weight("fp8", N, K, device)
+    x = kgen.quantize_activation(normal(m, K, device=device), w)
+    kernel = kgen.get_kernel("fp8", 131, N, K, device=device)
+    memory = torch.full((start + pitch + m,), torch.nan, device=device)
+    moved = memory.as_strided((m, 2), (1, pitch), start).copy_(x.scales)
+    expected = kernel(rewrapped(x, scales=x.scales.contiguous()), w)
+    assert_matches_reference(expected, x, w)
+    assert torch.equal(kernel(rewrapped(x, scales=moved), w), expected)
+    assert x.scales.stride(1) % 4 == 0

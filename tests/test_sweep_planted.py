@@ -42,9 +42,9 @@ PLANTS = {
     "dropped named barrier": (SHARED, r"ptx::sync_threads\(.*?\);", ";", RACE),
     "dropped copy wait": (MMA, r"ptx::wait_for_copies<.*>\(\);", ";", "race: read"),
     "dropped wait for a full stage": (REGISTERS, r"ptx::wait\(s\.weight_ring\(\)\.full.*?\);", ";", "race"),
-    "dropped wait for room": (SHARED, r"ptx::wait\(s\.\w+_ring\.empty.*?\);", ";", "race|arrivals"),
+    "dropped wait for room": (SHARED, r"ptx::wait_idly\(s\.\w+_ring\.empty.*?\);", ";", "race|arrivals"),
     "dropped store wait": (SHARED, r"ptx::wait_for_store_reads\(\);", ";", "race|store_box"),
-    "dropped release": (SHARED, r"ptx::arrive\(empty\);", ";", "deadlock"),
+    "dropped release": (SHARED, r"ptx::arrive\(\*last\);", ";", "deadlock"),
     "lax wgmma wait": (REGISTERS, r"ptx::wgmma_wait<1>", "ptx::wgmma_wait<2>", "race"),
     "unsynchronized pair": (PAIRED, r"ptx::cluster_(arrive|wait)\(\);", ";", "exit|initialized"),
     "unsynchronized split": (

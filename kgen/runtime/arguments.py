@@ -34,9 +34,14 @@ def strided(tensor: torch.Tensor | None, by_expert: bool = False) -> bytes:
     return _STRIDED.pack(tensor.data_ptr(), stride * size, group_stride * size, kind, expert_stride * size)
 
 
+def scale_pitch(m: int) -> int:
+    """Each group's scales start on 16 bytes, so that a bulk copy can take them."""
+    return round_up(m, 4)
+
+
 def float_scales(address: int, m: int) -> bytes:
-    """Describes float32 scales that lie as [groups, m]."""
-    return _STRIDED.pack(address, 4, 4 * m, 0, 0)
+    """Describes float32 scales that lie as [groups, scale_pitch(m)]."""
+    return _STRIDED.pack(address, 4, 4 * scale_pitch(m), 0, 0)
 
 
 class Weights(NamedTuple):

@@ -13,14 +13,19 @@ from pathlib import Path
 
 from kgen.formats import ceil_div
 from kgen.routing import busiest, likely_token_tiles, weights_read
-from kgen.spec import MmaSpec, Spec, WgmmaRsSpec, WgmmaSsSpec
+from kgen.spec import MmaSpec, Spec, WgmmaRsSpec, WgmmaSsSpec, paced
 
 WEIGHTS_FILE = Path(__file__).with_name("cost_weights.json")
 SHARPNESS = 4  # resources combine as this norm: they overlap well, but not perfectly
 
 Counts = dict[str, float]
 
-_CLUSTER_REACH = {3: 0.89, 4: 0.91, 6: 0.78}  # the share of an H200's SMs that clusters of a size can fill
+_CLUSTER_REACH = {
+    3: 0.89,
+    4: 0.91,
+    6: 0.78,
+    7: 0.8,
+}  # the share of an H200's SMs that clusters of a size can fill
 _CYCLES = 1750  # in a microsecond
 # For one operand register.
 _DECODE_INSTRUCTIONS = {
@@ -48,7 +53,7 @@ def counts(spec: Spec, m: int, sms: int) -> tuple[Counts, Counts]:
     decode = channels * row_bytes / 128 * _DECODE_INSTRUCTIONS[scheme.decoder] / 4 / _CYCLES
     tensor = max(tokens, 8) * channels * row_bytes / 8192 / _CYCLES
     dram = weights_read(layer, m) * layer.n * layer.weight_row_bytes / 3.1e6
-    pair = spec.cluster // spec.split
+    pair, late = spec.cluster // spec.split, paced(spec, blocks, sms)
     resources = {
         "dram": dram,
         "l2": blocks * (weight_bytes + token_bytes / pair) / 6e6,
@@ -61,10 +66,13 @@ def counts(spec: Spec, m: int, sms: int) -> tuple[Counts, Counts]:
         "waves": waves - 1.0,
         "alone": float(resident == 1),  # the next kernel cannot start early,
         "crowded": float(resident > 1 and blocks > sms * (resident - 1)),  # or not all of it
-        "uneven": share * (tensor + decode) * (resident > 1 and blocks < slots),
+        "uneven": share * (tensor + decode) * (resident > 1 and blocks < slots and not late),
+        "paced": float(late),
         "work": share * (tensor + decode),
         "token_traffic": blocks * token_bytes / pair / 6e6,
         "second_launch": float(layer.preparation is not None and not spec.fused),
+        "table": share * 0.2 * bool(scheme.decoder_bytes),
+        "routed_bytes": dram * bool(layer.experts),  # none of them can be read early
     }
     if isinstance(spec, MmaSpec):
         _count_mma(spec, rows, waves, share, decode + tensor, resources, steps)
@@ -82,15 +90,18 @@ def _count_mma(
     one_warp = work * 4 / spec.warps_n * rounds / layer.blocks
     resources["latency"] = waves * laps * 0.6
     resources["one_warp"] = waves * one_warp
-    resources["shared_reads"] = (
-        share * spec.warps_n * layer.blocks * layer.scheme.fields * max(rows, 4) / 2 / _CYCLES
-    )
+    shared_reads = share * spec.warps_n * layer.blocks * layer.scheme.fields * max(rows, 4) / 2 / _CYCLES
+    resources["shared_reads"] = shared_reads
+    resources["widening"] = share * work * (layer.operand == "e4m3")  # Hopper's mma.sync has no FP8
+    steps["routing"] = waves * bool(layer.experts)
     steps["laps"] = waves * (laps - 1) * 0.1
     steps["ring_barriers"] = waves * laps * 0.1 * (spec.stages > 1)
     steps["serial_work"] = waves * one_warp
-    steps["token_wait"] = waves * rows * layer.operand_row_bytes / 80e3 * (spec.stages == 1)
-    steps["fused"] = waves * bool(spec.fused) * (0.3 + rows * layer.k / spec.threads / 100)
-    steps["fused_work"] = share * (0, rows, max(rows, 8))[spec.fused] * layer.k / 3e4
+    steps["token_wait"] = waves * rows * layer.operand_row_bytes / 80e3 * (spec.stages == 1 and spec.staged)
+    fused = spec.fused if layer.preparation else 0
+    steps["own_tokens"] = shared_reads * (spec.fused and not fused)
+    steps["fused"] = waves * bool(fused) * (0.3 + rows * layer.k / spec.threads / 100)
+    steps["fused_work"] = share * (0, rows, max(rows, 8))[fused] * layer.k / 3e4
     steps["reduction"] = share * rows * spec.channels * spec.warps_k / 2e4
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache
 
 import torch
 
@@ -14,15 +14,23 @@ from kgen.layer import Layer
 from kgen.preparations import ExpandSpec
 from kgen.render import render
 from kgen.runtime import select
-from kgen.runtime.arguments import NOTHING, Weights, aligned_rows, output_pitch, overlaps, strided
+from kgen.runtime.arguments import (
+    NOTHING,
+    Weights,
+    aligned_rows,
+    output_pitch,
+    overlaps,
+    scale_pitch,
+    strided,
+)
 from kgen.runtime.driver import Gpu
 from kgen.runtime.prepare import First
 from kgen.runtime.usage import needed
-from kgen.spec import MmaSpec, Spec
+from kgen.spec import MmaSpec, Spec, paced
 
 TORCH_TYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 
-_PARAMS = struct.Struct("72sQq24s24sQqQi28x")  # templates/gemm.cuh, after the tensor maps
+_PARAMS = struct.Struct("72sQq24s24sQqQi?27x")  # templates/gemm.cuh, after the tensor maps
 _EXPAND = struct.Struct("QqQQq")
 _NO_MAP = bytes(128)
 _MAX_SCALE_STRIDE = 1 << 20  # a tile's block scales are addressed with 32 bits
@@ -44,7 +52,7 @@ class Gemm:
         self._n, self._out_dtype, self._grouped = layer.n, TORCH_TYPES[layer.out_dtype], layer.tokens_grouped
         self._out_alignment = spec.out_alignment
         self._operand_bytes = layer.operand_row_bytes
-        self._grid = partial(spec.grid, sms=gpu.sm_count)
+        self._sms = gpu.sm_count
         self._launcher = lru_cache(maxsize=256)(self._new_launcher)
         self._boxes = None
         if not isinstance(spec, MmaSpec):
@@ -122,7 +130,8 @@ class Gemm:
 
     def _new_launcher(self, m: int, itemsize: int, first: First | None) -> Callable[..., None]:
         """Launches `first`, any expansion and the GEMM. They share one scratch tensor, made like x."""
-        blocks = self._grid(m)
+        blocks = self.spec.grid(m, self._sms)
+        late = paced(self.spec, blocks, self._sms)
         if blocks > _MAX_BLOCKS:
             raise ArgumentError(f"m must fit {_MAX_BLOCKS} tiles of {self.spec.name}; got {m}")
         gemm, pack, describe, operand_bytes = (
@@ -133,7 +142,7 @@ class Gemm:
         )
         expand, expand_blocks = (self._expand[0], -(-m // self._expand[1])) if self._expand else (None, 0)
         expanded_bytes, out_bytes, boxes = m * operand_bytes if expand else 0, 2 * self._n, self._boxes
-        scratch_size = (expanded_bytes + (m * first.token_bytes if first else 0)) // itemsize
+        scratch_size = (expanded_bytes + (scale_pitch(m) * first.token_bytes if first else 0)) // itemsize
         prepare = first and first.into
 
         def launch(
@@ -156,7 +165,7 @@ class Gemm:
                 if expand:
                     expand(expand_blocks, 1, _EXPAND.pack(address, pitch, w.token_codebook, start, m))
                     address, pitch = start, operand_bytes
-            packed = pack(w.packed, address, pitch, scales, bias, out, out_pitch, routes, m)
+            packed = pack(w.packed, address, pitch, scales, bias, out, out_pitch, routes, m, late)
             if boxes:
                 weight_map, token_box, out_box = boxes
                 packed = (

@@ -12,7 +12,7 @@ import torch
 from kgen.formats import FP8_BLOCK, ceil_div, round_up
 from kgen.preparations import GatherSpec, PickSpec, QuantizeSpec, RotateSpec
 from kgen.render import Renderable, render
-from kgen.runtime.arguments import NOTHING, aligned_rows, float_scales
+from kgen.runtime.arguments import NOTHING, aligned_rows, float_scales, scale_pitch
 from kgen.runtime.driver import Gpu, Launch
 from kgen.runtime.usage import needed
 
@@ -74,7 +74,8 @@ class Quantizer(Launcher):
         elif row_major:
             scales, strides = x.new_empty((*tokens, groups), dtype=torch.float32), (groups, 1)
         else:
-            scales, strides = x.new_empty((groups, *tokens), dtype=torch.float32).movedim(0, -1), (1, m)
+            strides = 1, scale_pitch(m)
+            scales = x.new_empty_strided((m, groups), strides, dtype=torch.float32).view(*tokens, groups)
         if m:
             x, address, pitch = aligned_rows(x, m, k)
             outputs = values.data_ptr(), scales.data_ptr()
@@ -86,7 +87,8 @@ class Quantizer(Launcher):
 
         def into(address: int, pitch: int, m: int, scratch: int) -> tuple[int, bytes]:
             scales = scratch + m * width
-            self._launch(m, 1, _QUANTIZE.pack(address, pitch, scratch, scales, 1, m, static_scale))
+            packed = _QUANTIZE.pack(address, pitch, scratch, scales, 1, scale_pitch(m), static_scale)
+            self._launch(m, 1, packed)
             return width, float_scales(scales, m)
 
         return First(width + 4 * groups, into)

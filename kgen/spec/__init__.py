@@ -10,6 +10,19 @@ from kgen.spec.wgmma import WgmmaSsSpec as WgmmaSsSpec
 Spec = MmaSpec | WgmmaRsSpec | WgmmaSsSpec
 MAINLOOPS: dict[str, type[Spec]] = {kind.mainloop: kind for kind in (MmaSpec, WgmmaRsSpec, WgmmaSsSpec)}
 
+_PACED_BYTES = 32 << 10  # of weights. A block with fewer is done sooner than a late one could start
+
+
+def paced(spec: Spec, blocks: int, sms: int) -> bool:
+    """Whether the next kernel should start only once this one is past its wait.
+
+    Or else each SM that this grid leaves empty would take several blocks of a later one, and delay it.
+    """
+    layer = spec.layer
+    loads_early = not (layer.experts or layer.borrowed)
+    busy = layer.n * layer.weight_row_bytes >= blocks * _PACED_BYTES
+    return blocks < sms and loads_early and busy and spec.resident > 1
+
 
 def parse_tiling(layer: Layer, tiling: str) -> Spec | None:
     """The spec that `Spec.tiling` wrote, or None if this layer, or this release, has no such kernel."""

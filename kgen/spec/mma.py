@@ -25,7 +25,7 @@ class MmaSpec(GemmSpec):
     warps_n: int
     warps_k: int
     depth: int
-    fused: int = 0  # who takes the last step of Layer.preparation: an earlier kernel, each block or each warp
+    fused: int = 0  # who makes operands of the tokens: an earlier kernel, if any; each block; or each warp
 
     mainloop: ClassVar = "mma"
     template: ClassVar = "mma.cu"
@@ -65,7 +65,8 @@ class MmaSpec(GemmSpec):
     @property
     def token_feed(self) -> str:
         """A file of templates/tokens."""
-        return ("copy", str(self.layer.preparation), "expand_own")[self.fused]
+        preparation = self.layer.preparation
+        return ("copy", str(preparation), "expand_own" if preparation else "own")[self.fused]
 
     @property
     def expand_depth(self) -> int:
@@ -109,7 +110,7 @@ class MmaSpec(GemmSpec):
         if self.arch == "sm_100" and layer.operand == "e4m3":  # ptxas widens the operands to 16 bits
             working += 8 * self.row_tiles
         if not self.staged:
-            ring += 8 + (4 * self.depth + 10) * octets
+            ring += 8 + (4 * self.depth + 10) * octets if layer.preparation else 14 * octets
         if layer.scheme.bits == 3:  # its many scales to a block are all unpacked at once
             ring += 2 * self.row_tiles * runs
         short = layer.blocks <= 2 * self.warps_k  # with hardly a loop, ptxas overlaps the blocks further
@@ -139,8 +140,10 @@ class MmaSpec(GemmSpec):
             return "it is fused by block, by warp or not at all"
         if self.fused == BY_WARP and layer.preparation == "quantize":
             return "a warp cannot find a token's scale alone"
-        if self.fused and layer.preparation is None:
+        if self.fused == BY_BLOCK and layer.preparation is None:
             return f"{layer.format.scheme} has no preparation to fuse"
+        if self.fused == BY_WARP and layer.operand_row_bytes % 16:
+            return "a warp loads its own tokens only in whole chunks of 16 bytes"
         if self.fused and layer.preparation == "quantize" and self.threads // 32 % self.tokens:
             return "each token that it quantizes needs whole warps"
         if self.registers > _MOST_REGISTERS or self.resident < 1:

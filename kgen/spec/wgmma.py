@@ -7,7 +7,7 @@ from functools import cached_property
 from math import gcd
 from typing import ClassVar
 
-from kgen.formats import FP8_BLOCK, ceil_div
+from kgen.formats import FP8_BLOCK, ceil_div, round_up
 from kgen.layer import FLOAT_BYTES, Layer
 from kgen.program import HOPPER
 from kgen.routing import most_token_tiles
@@ -272,7 +272,7 @@ class WgmmaSsSpec(_Wgmma):
 
     @property
     def step_scales(self) -> int:
-        return self.tokens + self.columns // self.run_columns if self.layer.group_k else 0
+        return round_up(self.tokens + 4 + self.columns // self.run_columns, 4) if self.layer.group_k else 0
 
     @property
     def registers(self) -> int:

@@ -64,6 +64,7 @@ struct alignas(64) Params {
   i64 out_pitch;
   const int* routes;  // the schedule's
   int m;
+  bool paced;  // the next kernel may start only once this one is past its wait
 };
 
 // The group at `k` from the start of a block. Padding past K takes the last one's scales.

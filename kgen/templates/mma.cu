@@ -3,7 +3,7 @@
 {% include "gemm.cuh" %}
 
 // The mma.sync mainloop. Weights are operand A and go straight from global memory to registers;
-// tokens are operand B and wait in shared memory.
+// tokens are operand B, and most feeds stage them in shared memory.
 //
 //                  K, in blocks
 //             | 0 | 1 | 2 | 0 | 1 | 2 | ...     A round is one block for each of WARPS_K warps, and a
@@ -37,7 +37,7 @@ struct Turn { int lap, slot, warp_k, block; };
 
 {% include "weights/" ~ layer.loader ~ ".cuh" %}
 
-{% if spec.fused %}
+{% if spec.fused and layer.preparation %}
 {% include "prepare/" ~ layer.preparation ~ ".cuh" %}
 
 {% endif %}
@@ -96,7 +96,7 @@ using Sums = Sum[ROW_TILES][OCTETS][4];
 // Lane t holds bytes 16 t to 16 t + 15 of the field in both operands. That is not the order mma.sync
 // defines, but a sum does not mind as long as both agree.
 DEVICE void multiply_field(Sums& sums, const BlockWords& w, const Decoder& decode, int field,
-                           const Tokens& feed, Turn turn) {
+                           Tokens& feed, Turn turn) {
   Chunk b[OCTETS];
 #pragma unroll
   for (int octet = 0; octet < OCTETS; ++octet) b[octet] = feed.operands(turn, field, octet);
@@ -114,6 +114,7 @@ DEVICE void multiply_field(Sums& sums, const BlockWords& w, const Decoder& decod
       for (int octet = 0; octet < OCTETS; ++octet)
         ptx::mma<Operand>(sums[tile][octet], a, b[octet].words[word], b[octet].words[word + 1]);
     }
+  feed.done_with(turn, field);
 }
 
 // sums += partial * the group's scales, in float32.
@@ -152,7 +153,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.resident }})
   const int warp_k = ROUNDS == 1 ? warp % WARPS_K : ptx::shuffle(warp % WARPS_K, 0);
   const int first_row = warp / WARPS_K * 16 * ROW_TILES + g;
 
-  ptx::launch_dependents();
+  if (!p.paced) ptx::launch_dependents();
   if (!s.schedule.prepare(p, blockIdx.x)) return;
   const Tile tile = s.schedule.at(p, blockIdx.x);
   const Weights w = weights_of(p, tile.expert);
@@ -192,6 +193,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.resident }})
     bias = biases.fetch(own_channel, Strided::MINUS_ZERO);
   }
   feed.start();
+  if (p.paced) ptx::launch_dependents();
 
   Sums sums = {};
 #pragma unroll 1

@@ -59,13 +59,13 @@ __cluster_dims__(PAIR * SPLIT, 1, 1)
   Shared& s = shared<Shared, DECODER_BYTES>();
   const int warp = ptx::shuffle(threadIdx.x / 32, 0);  // tells the compiler that it is uniform
 
-  ptx::launch_dependents();
+  if (!p.paced) ptx::launch_dependents();
   if (warp == WARPS && ptx::elect()) {
     ptx::prefetch_map(p.weight_map);
     ptx::prefetch_map(p.token_map);
     if (STAGING) ptx::prefetch_map(p.out_map);
   }
-  if (warp == 1 && ptx::elect()) init_barriers(s);
+  if (warp == 1 && ptx::elect()) init_barriers(p, s);
   if (!s.schedule.prepare(p, blockIdx.x / (PAIR * SPLIT))) return;  // the whole cluster does
   ptx::sync_block();
   // A pair must not signal each other's barriers before they are ready. Weights need not wait for that.

@@ -39,20 +39,38 @@ DEVICE void arrive_expecting(Barrier& b, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
                :: "r"(shared_address(&b)), "r"(bytes) : "memory");
 }
+DEVICE void expect(Barrier& b, int bytes) {
+  asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" :: "r"(shared_address(&b)), "r"(bytes) : "memory");
+}
 // Returns once the phase of this parity is over. On a fresh barrier, parity 1 is.
 DEVICE void wait(Barrier& b, int parity) {
   asm volatile("{\n.reg .pred over;\n"
                "again: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1;\n"
                "@!over bra again;\n}" :: "r"(shared_address(&b)), "r"(parity) : "memory");
 }
+// The same, asleep. Producers mostly wait, and spinning would take the consumers' power.
+DEVICE void wait_idly(Barrier& b, int parity) {
+  asm volatile("{\n.reg .pred over;\n"
+               "again: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1, 1000000;\n"
+               "@!over bra again;\n}" :: "r"(shared_address(&b)), "r"(parity) : "memory");
+}
+
+// What L2 should do with the bytes that a copy reads.
+DEVICE u64 cache_policy(bool evict_first) {
+  u64 first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return evict_first ? first : normal;
+}
 
 // Copies that report their bytes to a barrier. A box's corner is at byte `column` of `row`.
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map)); }
-DEVICE void load_box(void* to, const TensorMap& map, int column, int row, Barrier& b) {
+DEVICE void load_box(void* to, const TensorMap& map, int column, int row, Barrier& b,
+                     u64 policy = cache_policy(false)) {
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-               " [%0], [%1, {{ operands(2, 2) }}], [%4];"
-               :: "r"(shared_address(to)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&b))
-               : "memory");
+               ".L2::cache_hint [%0], [%1, {{ operands(2, 2) }}], [%4], %5;"
+               :: "r"(shared_address(to)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&b)),
+                  "l"(policy) : "memory");
 }
 // The same, to the same place in each block of the cluster whose bit is set in `ranks`.
 DEVICE void multicast_box(void* to, const TensorMap& map, int column, int row, Barrier& b, u16 ranks) {

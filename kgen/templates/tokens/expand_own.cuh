@@ -18,6 +18,7 @@ struct Tokens : GivenTokens {
   DEVICE void fetch_tables() { codebook = Codebook(p.w.token_codebook); }
   DEVICE void start() { fetch_scales(); }
   DEVICE void await(int) const {}
+  DEVICE void done_with(Turn, int) {}
 
   DEVICE void fetch(int slot, int block) {
     if (block >= BLOCKS) return;

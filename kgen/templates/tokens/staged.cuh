@@ -8,6 +8,7 @@ struct StagedTokens {
       starts[octet] = s.tokens[0][smaller(8 * octet + threadIdx.x % 32 / 4, rows - 1)] + threadIdx.x % 4 * 16;
   }
   DEVICE void fetch(int, int) {}
+  DEVICE void done_with(Turn, int) {}
   DEVICE Chunk operands(Turn turn, int field, int octet) const {
     const int within_stage = STAGES == 1 ? turn.block : turn.slot * WARPS_K + turn.warp_k;
     const int offset = turn.lap % STAGES * sizeof(Shared::tokens[0]) + within_stage * FIELDS * 64;

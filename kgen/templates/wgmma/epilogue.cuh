@@ -23,10 +23,11 @@ struct Epilogue {
     return sums[quad / TILE_QUADS][quad % TILE_QUADS * 4 + i];
   }
 
-  DEVICE float value(Sum sum, Place at) const {
-    const ChannelFactors channel = s.channel_factors[at.channel];
-    return finish(Decoder::total(sum), s.token_factors[at.token], channel.scale) + channel.bias;
+  DEVICE float scaled(Sum sum, Place at) const {
+    return finish(Decoder::total(sum), s.token_factors[at.token], s.channel_factors[at.channel].scale);
   }
+  DEVICE float bias(Place at) const { return s.channel_factors[at.channel].bias; }
+  DEVICE float value(Sum sum, Place at) const { return scaled(sum, at) + bias(at); }
 
 {% include "wgmma/store_" ~ ("split" if spec.split > 1 else "staged" if spec.staging else "direct") ~ ".cuh" %}
 };

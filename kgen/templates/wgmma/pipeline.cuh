@@ -50,10 +50,20 @@ struct Shared {
   Schedule schedule;
 };
 
-DEVICE void init_barriers(Shared& s) {
-  if (ROWS_ARE_CHANNELS) s.weight_ring().init(1, WARPS);
-  s.token_ring.init((ROWS_ARE_CHANNELS ? 1 : 2) + (STEP_SCALES ? 32 : 0), WARPS * PAIR);
-  ptx::init_barrier(s.nobody, WARPS * PAIR);
+// Whether one lane can send a step's scales, which the usual layout allows. Any other takes a whole warp.
+DEVICE bool scales_go_in_bulk(const Params& p) {
+  const Strided& tokens = p.token_scales;
+  const bool aligned = (reinterpret_cast<u64>(tokens.data) | tokens.group_stride) % 16 == 0;
+  const bool dense = tokens.type == Strided::F32 && tokens.stride == 4;
+  return p.w.scales.type != Strided::UE8M0 && (!TOKENS_GROUPED || (aligned && dense));
+}
+
+DEVICE void init_barriers(const Params& p, Shared& s) {
+  constexpr int TOKEN_READERS = WARPS * (32 + PAIR - 1);
+  const int scale_writers = !STEP_SCALES ? 0 : scales_go_in_bulk(p) ? 1 : 32;
+  if (ROWS_ARE_CHANNELS) s.weight_ring().init(1, 32 * WARPS);
+  s.token_ring.init((ROWS_ARE_CHANNELS ? 1 : 2) + scale_writers, TOKEN_READERS);
+  ptx::init_barrier(s.nobody, TOKEN_READERS);
   s.factor_ring.init(32, 32 * WARPS);
   ptx::fence_barrier_init();
 }
@@ -61,16 +71,6 @@ DEVICE void init_barriers(Shared& s) {
 DEVICE void sync_cluster() {
   ptx::cluster_arrive();
   ptx::cluster_wait();
-}
-
-// A consumer warp is done with a stage. FEEDERS blocks write to it, and each is told.
-template <int FEEDERS = 1> DEVICE void release(Barrier& empty) {
-  ptx::sync_warp();  // one lane answers for every lane's reads
-  if constexpr (FEEDERS == 1) {
-    if (ptx::elect()) ptx::arrive(empty);
-  } else {
-    if (threadIdx.x % 32 < FEEDERS) ptx::arrive_in(threadIdx.x % 32, empty);
-  }
 }
 
 // A consumer's place in the token ring. wgmma reads a stage well after it is issued, so a stage is
@@ -81,7 +81,11 @@ struct TokenReader : Cursor<TOKEN_STAGES> {
 
   DEVICE explicit TokenReader(Shared& s) : s(s), last(&s.nobody) {}
   DEVICE void await() const { ptx::wait(s.token_ring.full[stage], phase); }
-  DEVICE void release_last() const { release<PAIR>(*last); }
+  // Every lane arrives for its own reads, which costs no more than one would. A pair's other block writes here too.
+  DEVICE void release_last() const {
+    ptx::arrive(*last);
+    if (PAIR > 1 && ptx::elect()) ptx::arrive_in(blockIdx.x % 2 ^ 1, *last);
+  }
   DEVICE void next() {
     last = &s.token_ring.empty[stage];
     advance();
@@ -127,6 +131,8 @@ struct Walk {
 
 DEVICE void feed_weights(const Params& p, Shared& s) {
   if (BORROWED) ptx::wait_for_inputs();
+  // Weights that only a tile or two of tokens will read need not stay in L2.
+  const u64 policy = ptx::cache_policy(p.m <= larger(2 * TOKENS, EXPERTS * TOKENS / 2));
   Cursor<WEIGHT_STAGES> at;
   for (Walk walk(p, s); walk.more(); walk.next()) {
     const Tile tile = walk.tile();
@@ -136,11 +142,11 @@ DEVICE void feed_weights(const Params& p, Shared& s) {
 #pragma unroll 1
     for (int step = walk.first_step; step < walk.end_step; ++step, at.advance()) {
       Barrier& full = s.weight_ring().full[at.stage];
-      ptx::wait(s.weight_ring().empty[at.stage], at.phase ^ 1);
+      ptx::wait_idly(s.weight_ring().empty[at.stage], at.phase ^ 1);
       ptx::arrive_expecting(full, sizeof(s.weights[0]) + STAGE_GROUPS * group_bytes);
 #pragma unroll
       for (int box = 0; box < BOXES; ++box)
-        ptx::load_box(s.weights[at.stage][box], p.weight_map, step * STEP_BYTES + box * BOX_BYTES, row, full);
+        ptx::load_box(s.weights[at.stage][box], p.weight_map, step * STEP_BYTES + box * BOX_BYTES, row, full, policy);
 #pragma unroll 1
       for (int i = 0; i < STAGE_GROUPS && group_bytes > 0; ++i) {
         const i64 group = group_at(step * STEP_BLOCKS, i * GROUP_K);
@@ -155,13 +161,14 @@ DEVICE void feed_weights(const Params& p, Shared& s) {
 DEVICE void feed_tokens(const Params& p, Shared& s) {
   const int first_row = blockIdx.x % PAIR * (TOKENS / PAIR);
   ptx::wait_for_inputs();
+  if (p.paced) ptx::launch_dependents();
   Cursor<TOKEN_STAGES> at;
   for (Walk walk(p, s); walk.more(); walk.next()) {
     const int token = walk.tile().token + first_row, end_slab = walk.end_step * STEP_SLABS;
 #pragma unroll 1
     for (int slab = walk.first_step * STEP_SLABS; slab < end_slab; slab += STAGE_SLABS, at.advance()) {
       Barrier& full = s.token_ring.full[at.stage];
-      ptx::wait(s.token_ring.empty[at.stage], at.phase ^ 1);
+      ptx::wait_idly(s.token_ring.empty[at.stage], at.phase ^ 1);
       ptx::arrive_expecting(full, sizeof(s.tokens[0]));
 #pragma unroll
       for (int i = 0; i < STAGE_SLABS; ++i) {
@@ -180,7 +187,7 @@ DEVICE void feed_factors(const Params& p, Shared& s) {
   Cursor<1> at;
   for (Walk walk(p, s); walk.more(); walk.next(), at.advance()) {
     const Tile tile = walk.tile();
-    ptx::wait(s.factor_ring.empty[0], at.phase ^ 1);
+    ptx::wait_idly(s.factor_ring.empty[0], at.phase ^ 1);
 #pragma unroll 1
     for (int i = lane; i < larger(TOKENS, CHANNELS); i += 32) {
       const int channel = smaller(tile.channel + i, N - 1), token = smaller(tile.token + i, p.m - 1);

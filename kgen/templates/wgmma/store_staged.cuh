@@ -10,15 +10,19 @@
   }
 
   DEVICE void stage_piece(u8* buffer, const Sums& sums, int piece) const {
+    const int first = piece * PIECE_COLUMNS / 8;
+    float values[PIECE_COLUMNS / 2];
+#pragma unroll
+    for (int i = 0; i < PIECE_COLUMNS / 2; ++i)
+      values[i] = scaled(sum_at(sums, first + i / 4, i % 4), place(first + i / 4, i % 4));
+    if (p.bias.data)
+#pragma unroll
+      for (int i = 0; i < PIECE_COLUMNS / 2; ++i) values[i] += bias(place(first + i / 4, i % 4));
 #pragma unroll
     for (int column = 0; column < PIECE_COLUMNS; column += 16) {
       u32 pairs[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int quad = (piece * PIECE_COLUMNS + column) / 8 + i / 2, first = i % 2 * 2;
-        pairs[i] = ptx::pack<Out>(value(sum_at(sums, quad, first), place(quad, first)),
-                                  value(sum_at(sums, quad, first + 1), place(quad, first + 1)));
-      }
+      for (int i = 0; i < 4; ++i) pairs[i] = ptx::pack<Out>(values[column / 2 + 2 * i], values[column / 2 + 2 * i + 1]);
       const int row = warp % 4 * 16 + (lane & 8), across = column + (lane >> 4) * 8;
       const Place at = ROWS_ARE_CHANNELS ? Place{across, row} : Place{row, across};
       u8* line = buffer + swizzled<ROW_BYTES>(at.token + (lane & 7), 2 * at.channel);

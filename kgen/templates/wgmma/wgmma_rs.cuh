@@ -87,7 +87,7 @@ struct Mainloop {
         decode_batch(a[field / BATCH_FIELDS % 2], words, groups, field);
         if (field % STAGE_FIELDS == 0) tokens.await();
         multiply_batch(sums, a[field / BATCH_FIELDS % 2], field);
-        if (field + BATCH_FIELDS == STEP_BLOCKS * FIELDS) release(s.weight_ring().empty[weights.stage]);
+        if (field + BATCH_FIELDS == STEP_BLOCKS * FIELDS) ptx::arrive(s.weight_ring().empty[weights.stage]);
         ptx::wgmma_wait<1>();  // the batch before is done: its registers are free, and perhaps its tokens
         if (field % STAGE_FIELDS == 0) tokens.release_last();
         if ((field + BATCH_FIELDS) % STAGE_FIELDS == 0) tokens.next();

@@ -21,10 +21,23 @@ struct Mainloop {
       ptx::wgmma<Operand>(sums, a + tile * 64 * 128 / 16 + 2 * i, b + 2 * i, accumulate || i > 0);
   }
 
+  // An expert's last tile may have no tokens for this warpgroup, which then leaves the tensor cores to the others.
+  DEVICE bool sat_out(const Walk& walk) {
+    if (!Schedule::RAGGED || WARPGROUPS == 1 || walk.tile().token + first_row < walk.tile().end) return false;
+#pragma unroll 1
+    for (int step = walk.first_step; step < walk.end_step; ++step) {
+      ring.await();
+      if (PROMOTED) ring.next(), ring.release_last();
+      else ring.release_last(), ring.next();
+    }
+    return true;
+  }
+
 {% if not layer.group_k %}
   static DEVICE void feed_scales(const Params&, Shared&) {}
 
   DEVICE void run(Sums& sums, const Walk& walk) {
+    if (sat_out(walk)) return;
     pin_all(sums);
 #pragma unroll 1
     for (int step = walk.first_step; step < walk.end_step; ++step) {
@@ -41,31 +54,25 @@ struct Mainloop {
     pin_all(sums);
   }
 {% else %}
-  static constexpr int RUN_COLUMNS = {{ spec.run_columns }};  // never straddle two weight scales
-  static constexpr int RUNS = COLUMNS / RUN_COLUMNS;
+  static DEVICE void feed_scales(const Params& p, Shared& s) { feed_step_scales(p, s); }
 
-  static DEVICE void feed_scales(const Params& p, Shared& s) {
-    ptx::wait_for_inputs();
-    if (p.token_scales.type == Strided::UE8M0 || p.w.scales.type == Strided::UE8M0)
-      feed_step_scales<RUNS, RUN_COLUMNS, true>(p, s);
-    else feed_step_scales<RUNS, RUN_COLUMNS, false>(p, s);
-  }
-
-  DEVICE void read_factors(float (&factors)[2][RUNS], int tile) const {
+  DEVICE void read_factors(float (&factors)[2][RUNS], int tile, int first) const {
     const float* scales = s.step_scales[ring.stage];
-    const int row = first_row + 64 * tile + threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
+    const int row = first + first_row + 64 * tile + threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
 #pragma unroll
     for (int i = 0; i < 2; ++i)
 #pragma unroll
       for (int run = 0; run < RUNS; ++run)
         factors[i][run] = (TOKENS_GROUPED ? scales[row + 8 * i] : 1.f) *
-                          (WEIGHTS_GROUPED ? scales[TOKENS + run] : 1.f);
+                          (WEIGHTS_GROUPED ? scales[FIRST_RUN + run] : 1.f);
   }
 
   // A step is one group. While this warpgroup promotes a partial sum, another has the tensor cores.
   DEVICE void run(Sums& sums, const Walk& walk) {
+    if (sat_out(walk)) return;
+    const int first = first_scale(walk.tile());
     Sum partial[COLUMNS / 2] = {};
-#pragma unroll 1
+#pragma unroll 4  // so that the next step's barrier is tested during the promotion
     for (int step = walk.first_step; step < walk.end_step; ++step) {
       ring.await();
 #pragma unroll
@@ -75,7 +82,7 @@ struct Mainloop {
         ptx::wgmma_fence();
         multiply(partial, tile, false);
         ptx::wgmma_commit();
-        read_factors(factors, tile);
+        read_factors(factors, tile, first);
         pin_all(factors);
         ptx::wgmma_wait<0>();
         pin_all(partial);

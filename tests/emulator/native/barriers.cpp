@@ -129,12 +129,16 @@ void init_barrier(void* p, int arrivals) {
   memcpy(p, &INITIALIZED, 8);
 }
 
-void arrive(void* p, int expected_bytes) {
+void expect(void* p, int bytes) {
+  NOTE_CALLER();
+  if (bytes < 0 || bytes >= 1 << 20) fault("an mbarrier cannot expect %d bytes", bytes);
+  mbarrier(*self->block, p).bytes += bytes;
+}
+
+void arrive(void* p) {
   NOTE_CALLER();
   MBarrier& b = mbarrier(*self->block, p);
-  if (expected_bytes < 0 || expected_bytes >= 1 << 20) fault("an mbarrier cannot expect %d bytes", expected_bytes);
   Warp* waiting = b.sleepers.empty() ? nullptr : b.sleepers[0]->warp;
-  b.bytes += expected_bytes;
   count_arrival(b);
   // If this released a buffer too soon, let its next user get there first.
   if (waiting && b.sleepers.empty() && random_below(2)) give_way_to(*waiting);

@@ -42,7 +42,8 @@ void sync_threads(int id, int threads);
 void cluster_arrive();
 void cluster_wait();
 void init_barrier(void* barrier, int arrivals);
-void arrive(void* barrier, int expected_bytes);
+void expect(void* barrier, int bytes);
+void arrive(void* barrier);
 void arrive_in(int rank, void* barrier);
 void wait(void* barrier, int parity);
 

@@ -19,6 +19,7 @@ using emu::wgmma_fence, emu::wgmma_commit, emu::prmt, emu::round_to_int;
 // Hints, fences and register allocation mean nothing here.
 WRAPPER void launch_dependents() {}
 WRAPPER void prefetch_map(const TensorMap&) {}
+WRAPPER u64 cache_policy(bool) { return 0; }
 WRAPPER void fence_barrier_init() {}
 WRAPPER void fence_async_proxy() {}
 template <class T> WRAPPER void pin(T&) {}
@@ -58,15 +59,17 @@ WRAPPER float shuffle_xor(float value, int mask) {
 }
 
 WRAPPER void init_barrier(Barrier& b, int arrivals) { emu::init_barrier(&b, arrivals); }
-WRAPPER void arrive(Barrier& b) { emu::arrive(&b, 0); }
-WRAPPER void arrive_expecting(Barrier& b, int bytes) { emu::arrive(&b, bytes); }
+WRAPPER void arrive(Barrier& b) { emu::arrive(&b); }
+WRAPPER void arrive_expecting(Barrier& b, int bytes) { emu::expect(&b, bytes), emu::arrive(&b); }
 WRAPPER void arrive_after_copies(Barrier& b) { emu::arrive_after_copies(&b); }
 WRAPPER void arrive_in(int rank, Barrier& b) { emu::arrive_in(rank, &b); }
+WRAPPER void expect(Barrier& b, int bytes) { emu::expect(&b, bytes); }
 WRAPPER void wait(Barrier& b, int parity) { emu::wait(&b, parity); }
+WRAPPER void wait_idly(Barrier& b, int parity) { emu::wait(&b, parity); }
 
 WRAPPER Chunk load_once(const void* p) { return *static_cast<const Chunk*>(p); }
 template <int PENDING> WRAPPER void wait_for_copies() { emu::wait_for_copies(PENDING); }
-WRAPPER void load_box(void* to, const TensorMap& map, int column, int row, Barrier& b) {
+WRAPPER void load_box(void* to, const TensorMap& map, int column, int row, Barrier& b, u64 = 0) {
   emu::load_box(to, &map, column, row, &b, 1 << cluster_rank());
 }
 WRAPPER void multicast_box(void* to, const TensorMap& map, int column, int row, Barrier& b, u16 ranks) {
