@@ -278,9 +278,9 @@ class WgmmaSsSpec(_Wgmma):
     def registers(self) -> int:
         sums = 28 + self.row_tiles * self.columns // 2
         if not self.layer.group_k:
-            return sums
+            return sums + 8 * (self.piece_columns == 64)  # the epilogue scales a piece at a time
         runs = self.columns // self.run_columns
-        return sums + self.columns // 2 + 3 * runs
+        return sums + self.columns // 2 + 3 * runs + 4 * self.layer.ragged
 
     def fault(self) -> str | None:
         if self.layer.scheme.decoder != "bytes" or self.blocks != 1:
