@@ -21,7 +21,9 @@ def paced(spec: Spec, blocks: int, sms: int) -> bool:
     layer = spec.layer
     loads_early = not (layer.experts or layer.borrowed)
     busy = layer.n * layer.weight_row_bytes >= blocks * _PACED_BYTES
-    return blocks < sms and loads_early and busy and spec.resident > 1
+    # `resident` allows a margin of registers, so a small block may fit twice all the same.
+    crowdable = spec.resident > 1 or (spec.threads <= 256 and 2 * blocks > sms)
+    return blocks < sms and loads_early and busy and crowdable
 
 
 def parse_tiling(layer: Layer, tiling: str) -> Spec | None:

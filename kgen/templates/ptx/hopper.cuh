@@ -55,24 +55,24 @@ DEVICE void wait_idly(Barrier& b, int parity) {
                "@!over bra again;\n}" :: "r"(shared_address(&b)), "r"(parity) : "memory");
 }
 
-// What L2 should do with the bytes that a copy reads.
-DEVICE u64 cache_policy(bool evict_first) {
-  u64 first, normal;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
-  return evict_first ? first : normal;
-}
-
 // Copies that report their bytes to a barrier. A box's corner is at byte `column` of `row`.
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map)); }
-DEVICE void load_box(void* to, const TensorMap& map, int column, int row, Barrier& b,
-                     u64 policy = cache_policy(false)) {
+DEVICE void load_box(void* to, const TensorMap& map, int column, int row, Barrier& b) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {{ operands(2, 2) }}], [%4];"
+               :: "r"(shared_address(to)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&b))
+               : "memory");
+}
+// The same, for bytes that L2 should evict first. Any policy, even evict_normal, slows bytes that many SMs read.
+DEVICE void load_box_once(void* to, const TensorMap& map, int column, int row, Barrier& b) {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
                ".L2::cache_hint [%0], [%1, {{ operands(2, 2) }}], [%4], %5;"
                :: "r"(shared_address(to)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&b)),
                   "l"(policy) : "memory");
 }
-// The same, to the same place in each block of the cluster whose bit is set in `ranks`.
+// A box to the same place in each block of the cluster whose bit is set in `ranks`.
 DEVICE void multicast_box(void* to, const TensorMap& map, int column, int row, Barrier& b, u16 ranks) {
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
                ".multicast::cluster [%0], [%1, {{ operands(2, 2) }}], [%4], %5;"

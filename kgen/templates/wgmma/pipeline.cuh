@@ -132,7 +132,7 @@ struct Walk {
 DEVICE void feed_weights(const Params& p, Shared& s) {
   if (BORROWED) ptx::wait_for_inputs();
   // Weights that only a tile or two of tokens will read need not stay in L2.
-  const u64 policy = ptx::cache_policy(p.m <= larger(2 * TOKENS, EXPERTS * TOKENS / 2));
+  const bool once = p.m <= larger(2 * TOKENS, EXPERTS * TOKENS / 2);
   Cursor<WEIGHT_STAGES> at;
   for (Walk walk(p, s); walk.more(); walk.next()) {
     const Tile tile = walk.tile();
@@ -145,8 +145,11 @@ DEVICE void feed_weights(const Params& p, Shared& s) {
       ptx::wait_idly(s.weight_ring().empty[at.stage], at.phase ^ 1);
       ptx::arrive_expecting(full, sizeof(s.weights[0]) + STAGE_GROUPS * group_bytes);
 #pragma unroll
-      for (int box = 0; box < BOXES; ++box)
-        ptx::load_box(s.weights[at.stage][box], p.weight_map, step * STEP_BYTES + box * BOX_BYTES, row, full, policy);
+      for (int box = 0; box < BOXES; ++box) {
+        const int column = step * STEP_BYTES + box * BOX_BYTES;
+        if (once) ptx::load_box_once(s.weights[at.stage][box], p.weight_map, column, row, full);
+        else ptx::load_box(s.weights[at.stage][box], p.weight_map, column, row, full);
+      }
 #pragma unroll 1
       for (int i = 0; i < STAGE_GROUPS && group_bytes > 0; ++i) {
         const i64 group = group_at(step * STEP_BLOCKS, i * GROUP_K);

@@ -19,7 +19,6 @@ using emu::wgmma_fence, emu::wgmma_commit, emu::prmt, emu::round_to_int;
 // Hints, fences and register allocation mean nothing here.
 WRAPPER void launch_dependents() {}
 WRAPPER void prefetch_map(const TensorMap&) {}
-WRAPPER u64 cache_policy(bool) { return 0; }
 WRAPPER void fence_barrier_init() {}
 WRAPPER void fence_async_proxy() {}
 template <class T> WRAPPER void pin(T&) {}
@@ -69,8 +68,11 @@ WRAPPER void wait_idly(Barrier& b, int parity) { emu::wait(&b, parity); }
 
 WRAPPER Chunk load_once(const void* p) { return *static_cast<const Chunk*>(p); }
 template <int PENDING> WRAPPER void wait_for_copies() { emu::wait_for_copies(PENDING); }
-WRAPPER void load_box(void* to, const TensorMap& map, int column, int row, Barrier& b, u64 = 0) {
+WRAPPER void load_box(void* to, const TensorMap& map, int column, int row, Barrier& b) {
   emu::load_box(to, &map, column, row, &b, 1 << cluster_rank());
+}
+WRAPPER void load_box_once(void* to, const TensorMap& map, int column, int row, Barrier& b) {
+  load_box(to, map, column, row, b);
 }
 WRAPPER void multicast_box(void* to, const TensorMap& map, int column, int row, Barrier& b, u16 ranks) {
   emu::load_box(to, &map, column, row, &b, ranks);
