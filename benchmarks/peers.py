@@ -20,6 +20,7 @@ from suite import FLOAT4_SCALE_BITS, GROUP, WEIGHT_BITS, Case
 from timing import Call
 
 Variants = Iterator[tuple[str, list[Call]]]
+DECODING = 16  # tokens. Only there is activation quantization timed
 FP8 = torch.float8_e4m3fn
 HUMMING_FLOAT4: dict[str, dict[str, object]] = {
     "mxfp4": {"group_size": 32, "scale_dtype": "float8e8m0"},
@@ -113,7 +114,7 @@ def humming(case: Case, copies: int) -> Variants:
         tuning = dict(get_heuristics_config(config, case.m)) | ({"use_pdl": True} if pdl else {})
         run = partial(humming_forward, config, locks=layer.locks, tuning_config=json.dumps(tuning))
         yield name, [partial(run, xq, input_scale=xs, **w) for w in weights]
-        if xs is not None:
+        if xs is not None and case.m <= DECODING:
             yield f"{name}/layer", [partial(run, x, use_pdl=pdl or None, **w) for w in weights]
 
 
@@ -197,7 +198,8 @@ def kgen(case: Case, copies: int) -> Variants:
         return
     xq = quantize_activation(x, first)
     yield "kgen", check([partial(linear, xq, w) for w in weights])
-    yield "kgen/layer", check([partial(linear, x, w) for w in weights])
+    if case.m <= DECODING:
+        yield "kgen/layer", check([partial(linear, x, w) for w in weights])
     if case.suite == "orbit":
         from kgen.compat.orbitquant import matmul_packed_w4a4_int8
 

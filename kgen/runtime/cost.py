@@ -67,7 +67,9 @@ def counts(spec: Spec, m: int, sms: int) -> tuple[Counts, Counts]:
         "alone": float(resident == 1),  # the next kernel cannot start early,
         "crowded": float(resident > 1 and blocks > sms * (resident - 1)),  # or not all of it
         "uneven": share * (tensor + decode) * (resident > 1 and blocks < slots and not late),
-        "paced": float(late),
+        "paced": late * (tensor + decode) * blocks / usable,  # two of its blocks may yet share an SM
+        "occupied": min(blocks / slots, 1.0),
+        "split_lines": share * token_bytes / 80e3 * (layer.operand_row_bytes % 128 != 0),
         "work": share * (tensor + decode),
         "token_traffic": blocks * token_bytes / pair / 6e6,
         "second_launch": float(layer.preparation is not None and not spec.fused),

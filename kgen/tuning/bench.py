@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import statistics
+import time
 
 import torch
 
@@ -23,6 +24,7 @@ _COLD_BYTES = 160 << 20  # three times the largest L2
 _MOST_COPIES = 160
 _CHAIN = 64  # calls to a sample: blocks that launch early take a while to settle on their SMs
 _SAMPLE_FLOPS, _SAMPLE_BYTES = 4e11, 1e9  # long kernels need fewer
+_SETTLING_SECONDS = 0.01
 _TOLERANCE = 0.01  # for float sums: several times the rounding to bf16
 
 
@@ -68,6 +70,7 @@ class Bench:
         self._offsets = [
             random_offsets(layer.experts, m, seed) for seed in range(self._calls * bool(layer.experts))
         ]
+        self._unsettled = True
         torch.cuda.synchronize()
 
     def _call(self, spec: Spec, index: int, out: torch.Tensor | None = None) -> torch.Tensor:
@@ -94,6 +97,12 @@ class Bench:
                 self._call(spec, index)
             graph.capture_end()
             self._graph = graph
+            # The first kernel after `prepare` can take half as long again, so the card settles first.
+            settled = time.monotonic() + _SETTLING_SECONDS * self._unsettled
+            while time.monotonic() < settled:
+                graph.replay()
+                self._stream.synchronize()
+            self._unsettled = False
             for event in events:
                 graph.replay()
                 event.record()
