@@ -20,6 +20,8 @@ from kgen.spec import MAINLOOPS, Spec, parse_tiling
 Problem = tuple[Layer, int, bool]
 Times = dict[Problem, dict[Spec, float]]
 
+_DOUBT = 0.04  # kernels whose estimates differ by this share count as picked with odds of e to 1
+
 
 def read(paths: list[Path]) -> Times:
     """Only schemes with their default options are read. A later line replaces an earlier one."""
@@ -35,29 +37,49 @@ def read(paths: list[Path]) -> Times:
     return times
 
 
-def fit(times: Times, mainloop: str) -> dict[str, float]:
-    rows, measured, importance = [], [], []
-    for (layer, m, floats), known in times.items():
-        best = min(known.values())
-        for spec, microseconds in known.items():
-            if spec.mainloop == mainloop:
-                resources, steps = cost.counts(spec, m, TYPICAL_SMS[layer.arch])
-                steps["second_launch"] *= floats or layer.preparation == "expand"
-                rows.append([*resources.values(), *steps.values()])
-                measured.append(microseconds)
-                importance.append(best / microseconds)  # errors among the slow ones matter less
-    counts, wanted, share = torch.tensor(rows), torch.tensor(measured).log(), torch.tensor(importance)
-    logs = torch.tensor([0.0] * len(resources) + [-1.5] * len(steps), requires_grad=True)
-    optimizer = torch.optim.Adam([logs], lr=0.03)
-    for _ in range(1500):
+class _Mainloop:
+    """One mainloop's measurements as tensors, and the logarithms of its weights."""
+
+    def __init__(self, times: Times, name: str) -> None:
+        rows, places = [], []
+        for problem, ((layer, m, floats), known) in enumerate(times.items()):
+            for spec, microseconds in known.items():
+                if spec.mainloop == name:
+                    resources, steps = cost.counts(spec, m, TYPICAL_SMS[layer.arch])
+                    rows.append([*resources.values(), *steps.values(), floats * cost.quantizer_time(spec)])
+                    places.append((problem, microseconds, microseconds / min(known.values())))
+        self._names, self._sizes = [*resources, *steps], [len(resources), len(steps)]
+        self._counts = torch.tensor(rows)
+        self.places = torch.tensor(places)
+        self.logs = torch.tensor([0.0] * len(resources) + [-1.5] * len(steps), requires_grad=True)
+
+    def estimates(self) -> torch.Tensor:
+        busy, rest = (self._counts[:, :-1] * self.logs.exp()).split(self._sizes, dim=1)
+        total: torch.Tensor = busy.norm(cost.SHARPNESS, dim=1) + rest.sum(1) + self._counts[:, -1]
+        return total
+
+    def weights(self) -> dict[str, float]:
+        return {name: round(weight, 3) for name, weight in zip(self._names, self.logs.exp().tolist())}
+
+
+def fit(times: Times) -> dict[str, dict[str, float]]:
+    """First for the times themselves, and then also for the order within each problem."""
+    mainloops = {name: _Mainloop(times, name) for name in MAINLOOPS}
+    problems, measured, slowness = torch.cat([each.places for each in mainloops.values()]).T
+    problems = problems.long()
+    optimizer = torch.optim.Adam([each.logs for each in mainloops.values()], lr=0.03)
+    for step in range(2000):
         optimizer.zero_grad()
-        busy, rest = (counts * logs.exp()).split([len(resources), len(steps)], dim=1)
-        errors = (busy.norm(cost.SHARPNESS, dim=1) + rest.sum(1)).log() - wanted
-        ((errors.square() + 1e-3).sqrt() @ share / share.sum()).backward()
+        errors = (torch.cat([each.estimates() for each in mainloops.values()]) / measured).log()
+        loss = ((errors.square() + 1e-3).sqrt() / slowness).mean()  # errors among the slow ones matter less
+        if step >= 800:
+            odds = torch.exp(-(errors + slowness.log()) / _DOUBT)
+            chances = odds / torch.zeros(len(times)).index_add(0, problems, odds)[problems]
+            loss = loss + chances @ slowness.log() / len(times)
+        loss.backward()  # type: ignore[no-untyped-call]
         optimizer.step()
-    print(f"{mainloop}: {len(rows)} measurements, median error {errors.abs().median():.1%}")
-    weights = (round(weight, 3) for weight in logs.exp().tolist())
-    return dict(zip([*resources, *steps], weights, strict=True))
+    print(f"{len(errors)} measurements, median error {errors.abs().median():.1%}")
+    return {name: each.weights() for name, each in mainloops.items()}
 
 
 def regret(times: Times) -> float:
@@ -73,7 +95,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("journals", nargs="+", type=Path)
     times = read(parser.parse_args().journals)
-    weights = {mainloop: fit(times, mainloop) for mainloop in MAINLOOPS}
+    weights = fit(times)
     cost.WEIGHTS_FILE.write_text(json.dumps(weights, indent=1) + "\n")
     print(f"on these {len(times)} problems its picks take {regret(times):.3f} times the best")
 

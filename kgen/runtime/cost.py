@@ -68,11 +68,12 @@ def counts(spec: Spec, m: int, sms: int) -> tuple[Counts, Counts]:
         "crowded": float(resident > 1 and blocks > sms * (resident - 1)),  # or not all of it
         "uneven": share * (tensor + decode) * (resident > 1 and blocks < slots and not late),
         "paced": late * (tensor + decode) * blocks / usable,  # two of its blocks may yet share an SM
+        "doubled": (tensor + decode) * (resident > 1 and spec.cluster > 1 and 0.9 * usable < blocks < sms),
         "occupied": min(blocks / slots, 1.0),
         "split_lines": share * token_bytes / 80e3 * (layer.operand_row_bytes % 128 != 0),
         "work": share * (tensor + decode),
         "token_traffic": blocks * token_bytes / pair / 6e6,
-        "second_launch": float(layer.preparation is not None and not spec.fused),
+        "expansion": float(layer.preparation == "expand" and not spec.fused),
         "table": share * 0.2 * bool(scheme.decoder_bytes),
         "routed_bytes": dram * bool(layer.experts),  # none of them can be read early
     }
@@ -132,11 +133,17 @@ def _count_wgmma(
     steps["serial_work"] = waves * (decode + tensor) / spec.warpgroups
     steps["promotion"] = share * promoted * (tensor + slabs * spec.row_tiles * 64 / _CYCLES) / 10
     steps["staged_output"] = share * tile * bool(spec.staging)
+    steps["narrow_pieces"] = share * tile * bool(spec.staging) * 16 / spec.piece_columns
     steps["direct_output"] = share * tile * (not spec.staging and spec.split == 1)
     steps["gathered_output"] = share * tile * (spec.split > 1)
     steps["split"] = waves * (spec.split > 1) * 0.5
     steps["wide_split"] = waves * (spec.split - 1) * 0.1
     steps["pair"] = (spec.pair - 1) * 0.3
+
+
+def quantizer_time(spec: Spec) -> float:
+    """The launch that float input needs first. It is not fitted, so that it favours no mainloop."""
+    return 1.0 if spec.layer.preparation == "quantize" and not spec.fused else 0.0
 
 
 @cache
@@ -151,4 +158,4 @@ def estimate(spec: Spec, m: int, sms: int) -> float:
     busy: float = sum((weights[name] * count) ** SHARPNESS for name, count in resources.items()) ** (
         1 / SHARPNESS
     )
-    return busy + sum(weights[name] * count for name, count in steps.items())
+    return quantizer_time(spec) + busy + sum(weights[name] * count for name, count in steps.items())

@@ -14,15 +14,7 @@ from kgen.layer import Layer
 from kgen.preparations import ExpandSpec
 from kgen.render import render
 from kgen.runtime import select
-from kgen.runtime.arguments import (
-    NOTHING,
-    Weights,
-    aligned_rows,
-    output_pitch,
-    overlaps,
-    scale_pitch,
-    strided,
-)
+from kgen.runtime.arguments import NOTHING, Weights, aligned_rows, output_pitch, overlaps, strided
 from kgen.runtime.driver import Gpu
 from kgen.runtime.prepare import First
 from kgen.runtime.usage import needed
@@ -142,7 +134,7 @@ class Gemm:
         )
         expand, expand_blocks = (self._expand[0], -(-m // self._expand[1])) if self._expand else (None, 0)
         expanded_bytes, out_bytes, boxes = m * operand_bytes if expand else 0, 2 * self._n, self._boxes
-        scratch_size = (expanded_bytes + (scale_pitch(m) * first.token_bytes if first else 0)) // itemsize
+        scratch_size = (expanded_bytes + (first.scratch_bytes(m) if first else 0)) // itemsize
         prepare = first and first.into
 
         def launch(

@@ -36,7 +36,7 @@ Into = Callable[[int, int, int, int], tuple[int, bytes]]
 class First(NamedTuple):
     """A kernel that runs just ahead of a GEMM. It makes no tensors, which cost more than its launch."""
 
-    token_bytes: int  # of scratch
+    scratch_bytes: Callable[[int], int]  # for a number of tokens
     into: Into
 
 
@@ -91,7 +91,7 @@ class Quantizer(Launcher):
             self._launch(m, 1, packed)
             return width, float_scales(scales, m)
 
-        return First(width + 4 * groups, into)
+        return First(lambda m: m * width + 4 * groups * scale_pitch(m), into)
 
 
 class Rotator(Launcher):
@@ -123,7 +123,7 @@ class Rotator(Launcher):
             )
             return width, float_scales(norms, m)
 
-        return First(width + 4, into)
+        return First(lambda m: m * (width + 4), into)
 
     def _run(self, m: int, packed: bytes) -> None:
         # Every block reads its whole row, so a row is shared out only while the card has room.
@@ -151,7 +151,7 @@ class Gatherer(Launcher):
             self._launch(m, spans, _GATHER.pack(address, pitch, columns, scratch, octets, spans))
             return 2 * width, NOTHING
 
-        return First(2 * width, into)
+        return First(lambda m: m * 2 * width, into)
 
 
 class Picker(Launcher):

@@ -56,7 +56,8 @@ class Menu:
         above = min(bisect_left(self._anchors, m), len(self._anchors) - 1)
         if above == 0 or self._anchors[above] <= m:
             return self._at(self._anchors[above])
-        neighbours = self._at(self._anchors[above]), self._at(self._anchors[above - 1])
+        # A smaller tile often fits the card's waves better, so two anchors below are tried.
+        neighbours = map(self._at, reversed(self._anchors[max(0, above - 2) : above + 1]))
         return min(neighbours, key=lambda spec: estimate(spec, m, sms))
 
     def up_to(self, max_m: int) -> list[Spec]:

@@ -10,7 +10,7 @@ from kgen.spec.wgmma import WgmmaSsSpec as WgmmaSsSpec
 Spec = MmaSpec | WgmmaRsSpec | WgmmaSsSpec
 MAINLOOPS: dict[str, type[Spec]] = {kind.mainloop: kind for kind in (MmaSpec, WgmmaRsSpec, WgmmaSsSpec)}
 
-_PACED_BYTES = 32 << 10  # of weights. A block with fewer is done sooner than a late one could start
+_PACED_BYTES = 32 << 10  # a block that reads fewer is done sooner than a late one could start
 
 
 def paced(spec: Spec, blocks: int, sms: int) -> bool:
@@ -20,7 +20,10 @@ def paced(spec: Spec, blocks: int, sms: int) -> bool:
     """
     layer = spec.layer
     loads_early = not (layer.experts or layer.borrowed)
-    busy = layer.n * layer.weight_row_bytes >= blocks * _PACED_BYTES
+    busy = (
+        spec.channels * layer.weight_row_bytes + spec.tokens * layer.operand_row_bytes
+        >= _PACED_BYTES * spec.split
+    )
     # `resident` allows a margin of registers, so a small block may fit twice all the same.
     crowdable = spec.resident > 1 or (spec.threads <= 256 and 2 * blocks > sms)
     return blocks < sms and loads_early and busy and crowdable
