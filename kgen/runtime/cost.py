@@ -20,12 +20,8 @@ SHARPNESS = 4  # resources combine as this norm: they overlap well, but not perf
 
 Counts = dict[str, float]
 
-_CLUSTER_REACH = {
-    3: 0.89,
-    4: 0.91,
-    6: 0.78,
-    7: 0.8,
-}  # the share of an H200's SMs that clusters of a size can fill
+# The share of an H200's SMs that clusters of a size can fill. That for 7 is a guess.
+_CLUSTER_REACH = {3: 0.89, 4: 0.91, 6: 0.78, 7: 0.8}
 _CYCLES = 1750  # in a microsecond
 # For one operand register.
 _DECODE_INSTRUCTIONS = {

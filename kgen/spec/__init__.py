@@ -20,10 +20,8 @@ def paced(spec: Spec, blocks: int, sms: int) -> bool:
     """
     layer = spec.layer
     loads_early = not (layer.experts or layer.borrowed)
-    busy = (
-        spec.channels * layer.weight_row_bytes + spec.tokens * layer.operand_row_bytes
-        >= _PACED_BYTES * spec.split
-    )
+    tile_bytes = spec.channels * layer.weight_row_bytes + spec.tokens * layer.operand_row_bytes
+    busy = tile_bytes >= _PACED_BYTES * spec.split
     # `resident` allows a margin of registers, so a small block may fit twice all the same.
     crowdable = spec.resident > 1 or (spec.threads <= 256 and 2 * blocks > sms)
     return blocks < sms and loads_early and busy and crowdable
