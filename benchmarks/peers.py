@@ -16,11 +16,10 @@ from functools import lru_cache, partial
 from types import ModuleType
 
 import torch
-from suite import FLOAT4_SCALE_BITS, GROUP, WEIGHT_BITS, Case
+from suite import DECODING, FLOAT4_SCALE_BITS, GROUP, WEIGHT_BITS, Case
 from timing import Call
 
 Variants = Iterator[tuple[str, list[Call]]]
-DECODING = 16  # tokens. Only there is activation quantization timed
 FP8 = torch.float8_e4m3fn
 HUMMING_FLOAT4: dict[str, dict[str, object]] = {
     "mxfp4": {"group_size": 32, "scale_dtype": "float8e8m0"},
