@@ -15,6 +15,7 @@ from kgen.preparations import ExpandSpec
 from kgen.render import render
 from kgen.runtime import select
 from kgen.runtime.arguments import NOTHING, Weights, aligned_rows, output_pitch, overlaps, strided
+from kgen.runtime.boxes import Boxes
 from kgen.runtime.driver import Gpu
 from kgen.runtime.prepare import First
 from kgen.runtime.usage import needed
@@ -22,9 +23,8 @@ from kgen.spec import MmaSpec, Spec, paced
 
 TORCH_TYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 
-_PARAMS = struct.Struct("72sQq24s24sQqQi?27x")  # templates/gemm.cuh, after the tensor maps
+_PARAMS = struct.Struct("72sQq24s24sQqQii?23x")  # templates/gemm.cuh, after the tensor maps
 _EXPAND = struct.Struct("QqQQq")
-_NO_MAP = bytes(128)
 _MAX_SCALE_STRIDE = 1 << 20  # a tile's block scales are addressed with 32 bits
 _MAX_BLOCKS = (1 << 31) - 1
 
@@ -40,23 +40,13 @@ class Gemm:
         self.spec = spec
         self.takes_floats = select.takes_floats(spec)
         with needed(layer):
-            self._launch, self._tensor_map = gpu.load(render(spec)), gpu.tensor_map
+            self._launch = gpu.load(render(spec))
         self._n, self._out_dtype, self._grouped = layer.n, TORCH_TYPES[layer.out_dtype], layer.tokens_grouped
         self._out_alignment = spec.out_alignment
         self._operand_bytes = layer.operand_row_bytes
         self._sms = gpu.sm_count
         self._launcher = lru_cache(maxsize=256)(self._new_launcher)
-        self._boxes = None
-        if not isinstance(spec, MmaSpec):
-            weight_map = (
-                layer.n * (layer.experts or 1),
-                layer.weight_row_bytes,
-                layer.weight_row_bytes,
-                spec.channels,
-                spec.box_bytes,
-            )
-            piece = (spec.piece_columns, 128) if spec.decodes else (64, 2 * spec.piece_columns)
-            self._boxes = weight_map, spec.tokens // spec.pair, piece if spec.staging else None
+        self._boxes = None if isinstance(spec, MmaSpec) else Boxes(gpu, spec)
         self._expand = None
         if layer.preparation == "expand" and not spec.fused:
             expand = ExpandSpec(layer.arch, layer.k)
@@ -126,14 +116,10 @@ class Gemm:
         late = paced(self.spec, blocks, self._sms)
         if blocks > _MAX_BLOCKS:
             raise ArgumentError(f"m must fit {_MAX_BLOCKS} tiles of {self.spec.name}; got {m}")
-        gemm, pack, describe, operand_bytes = (
-            self._launch,
-            _PARAMS.pack,
-            self._tensor_map,
-            self._operand_bytes,
-        )
+        gemm, pack, operand_bytes = self._launch, _PARAMS.pack, self._operand_bytes
+        short_tokens, maps = self._boxes.for_tokens(m) if self._boxes else (0, None)
         expand, expand_blocks = (self._expand[0], -(-m // self._expand[1])) if self._expand else (None, 0)
-        expanded_bytes, out_bytes, boxes = m * operand_bytes if expand else 0, 2 * self._n, self._boxes
+        expanded_bytes = m * operand_bytes if expand else 0
         scratch_size = (expanded_bytes + (first.scratch_bytes(m) if first else 0)) // itemsize
         prepare = first and first.into
 
@@ -157,16 +143,10 @@ class Gemm:
                 if expand:
                     expand(expand_blocks, 1, _EXPAND.pack(address, pitch, w.token_codebook, start, m))
                     address, pitch = start, operand_bytes
-            packed = pack(w.packed, address, pitch, scales, bias, out, out_pitch, routes, m, late)
-            if boxes:
-                weight_map, token_box, out_box = boxes
-                packed = (
-                    describe(w.address, *weight_map)
-                    + describe(address, m, operand_bytes, pitch, token_box, 128)
-                    + (describe(out, m, out_bytes, 2 * out_pitch, *out_box) if out_box else _NO_MAP)
-                    + packed
-                )
-            gemm(blocks, 1, packed)
+            packed = pack(
+                w.packed, address, pitch, scales, bias, out, out_pitch, routes, m, short_tokens, late
+            )
+            gemm(blocks, 1, maps(w.address, address, pitch, out, out_pitch) + packed if maps else packed)
 
         return launch
 

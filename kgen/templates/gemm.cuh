@@ -53,7 +53,7 @@ struct Weights {
 
 struct alignas(64) Params {
 {% if spec.maps %}
-  TensorMap weight_map, token_map, out_map;
+  TensorMap weight_maps[2], token_maps[2], out_map;  // an operand's whole box, and then its short one
 {% endif %}
   Weights w;
   const u8* x;
@@ -64,6 +64,7 @@ struct alignas(64) Params {
   i64 out_pitch;
   const int* routes;  // the schedule's
   int m;
+  int short_tokens;  // the height of the tokens' short box
   bool paced;  // the next kernel may start only once this one is past its wait
 };
 

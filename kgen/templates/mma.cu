@@ -35,6 +35,9 @@ struct Shared {
 // One block of one warp, which waits in `slot` of its ring.
 struct Turn { int lap, slot, warp_k, block; };
 
+// The token that a lane holds in operand B. Those past the end repeat the last one.
+DEVICE int lane_token(int octet, int rows) { return smaller(8 * octet + threadIdx.x % 32 / 4, rows - 1); }
+
 {% include "weights/" ~ layer.loader ~ ".cuh" %}
 
 {% if spec.fused and layer.preparation %}

@@ -30,6 +30,8 @@ constexpr int PRODUCER_REGISTERS = {{ spec.producer_registers }};
 
 {% include "wgmma/pipeline.cuh" %}
 
+{% include "wgmma/feeds.cuh" %}
+
 {% include "wgmma/" ~ spec.mainloop ~ ".cuh" %}
 
 {% include "wgmma/epilogue.cuh" %}
@@ -61,8 +63,10 @@ __cluster_dims__(PAIR * SPLIT, 1, 1)
 
   if (!p.paced) ptx::launch_dependents();
   if (warp == WARPS && ptx::elect()) {
-    ptx::prefetch_map(p.weight_map);
-    ptx::prefetch_map(p.token_map);
+    ptx::prefetch_map(p.weight_maps[0]);
+    if (N % CHANNELS) ptx::prefetch_map(p.weight_maps[1]);
+    ptx::prefetch_map(p.token_maps[0]);
+    if (p.short_tokens) ptx::prefetch_map(p.token_maps[1]);
     if (STAGING) ptx::prefetch_map(p.out_map);
   }
   if (warp == 1 && ptx::elect()) init_barriers(p, s);

@@ -18,7 +18,7 @@ from tests.emulator import build, tensors
 from tests.emulator.build import EmulatorError
 
 _LAUNCH = struct.Struct("5PQ6i")  # emu::Launch
-_MAP = struct.Struct("8s6q72x")  # emu::Map, padded to a CUtensorMap
+_MAP = struct.Struct("8s7q64x")  # emu::Map, padded to a CUtensorMap
 
 
 class KernelFault(Exception):
@@ -82,6 +82,7 @@ _kernel = cache(_Kernel)
 class EmulatedGpu:
     index = 0
     driver_version = None
+    fills_rows = True  # a test may forbid loads past a tensor's last row, which are legal but slow
 
     def __init__(self, arch: str, sm_count: int, seed: int) -> None:
         self.arch, self.sm_count = checked_arch(arch), sm_count
@@ -133,7 +134,7 @@ class EmulatedGpu:
             0 < box_rows <= 256 and box_bytes in (32, 64, 128),
             f"a tensor map's box cannot have {box_rows} rows of {box_bytes} bytes",
         )
-        return _MAP.pack(b"kgen map", address, rows, row_bytes, pitch, box_rows, box_bytes)
+        return _MAP.pack(b"kgen map", address, rows, row_bytes, pitch, box_rows, box_bytes, self.fills_rows)
 
 
 @contextmanager

@@ -48,7 +48,7 @@ DEVICE void wait(Barrier& b, int parity) {
                "again: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1;\n"
                "@!over bra again;\n}" :: "r"(shared_address(&b)), "r"(parity) : "memory");
 }
-// The same, asleep. Producers mostly wait, and spinning would take the consumers' power.
+// The same, asleep, for producers, which mostly wait.
 DEVICE void wait_idly(Barrier& b, int parity) {
   asm volatile("{\n.reg .pred over;\n"
                "again: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1, 1000000;\n"
@@ -57,13 +57,17 @@ DEVICE void wait_idly(Barrier& b, int parity) {
 
 // Copies that report their bytes to a barrier. A box's corner is at byte `column` of `row`.
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map)); }
+DEVICE void prefetch_box(const TensorMap& map, int column, int row) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {{ operands(1, 2) }}];"
+               :: "l"(&map), "r"(column), "r"(row));
+}
 DEVICE void load_box(void* to, const TensorMap& map, int column, int row, Barrier& b) {
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
                " [%0], [%1, {{ operands(2, 2) }}], [%4];"
                :: "r"(shared_address(to)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&b))
                : "memory");
 }
-// The same, for bytes that L2 should evict first. Any policy, even evict_normal, slows bytes that many SMs read.
+// The same, for bytes that L2 should evict first. Others get no policy: evict_normal slows shared bytes.
 DEVICE void load_box_once(void* to, const TensorMap& map, int column, int row, Barrier& b) {
   u64 policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));

@@ -10,7 +10,7 @@ struct Tokens : GivenTokens {
   DEVICE Tokens(const Params& p, Shared& s, int first, int rows) : GivenTokens(p, s, first, rows) {
 #pragma unroll
     for (int octet = 0; octet < OCTETS; ++octet) {
-      starts[octet] = x + smaller(8 * octet + threadIdx.x % 32 / 4, rows - 1) * p.x_pitch;
+      starts[octet] = x + lane_token(octet, rows) * p.x_pitch;
       ptx::pin_global(starts[octet]);
     }
   }

@@ -11,7 +11,7 @@ struct Tokens : GivenTokens {
   DEVICE Tokens(const Params& p, Shared& s, int first, int rows) : GivenTokens(p, s, first, rows) {
 #pragma unroll
     for (int octet = 0; octet < OCTETS; ++octet) {
-      starts[octet] = x + smaller(8 * octet + threadIdx.x % 32 / 4, rows - 1) * p.x_pitch + threadIdx.x % 4 * 16;
+      starts[octet] = x + lane_token(octet, rows) * p.x_pitch + threadIdx.x % 4 * 16;
       ptx::pin_global(starts[octet]);
     }
   }

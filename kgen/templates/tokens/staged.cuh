@@ -5,7 +5,7 @@ struct StagedTokens {
   DEVICE StagedTokens(const Shared& s, int rows) {
 #pragma unroll
     for (int octet = 0; octet < OCTETS; ++octet)
-      starts[octet] = s.tokens[0][smaller(8 * octet + threadIdx.x % 32 / 4, rows - 1)] + threadIdx.x % 4 * 16;
+      starts[octet] = s.tokens[0][lane_token(octet, rows)] + threadIdx.x % 4 * 16;
   }
   DEVICE void fetch(int, int) {}
   DEVICE void done_with(Turn, int) {}

@@ -46,7 +46,7 @@ struct Shared {
   DEVICE auto& weight_ring() { return token_ring; }  // wgmma reads both operands together
 {% endif %}
   Ring<1> factor_ring;
-  Barrier nobody;  // takes the release of the stage before the first
+  Barrier nobody;  // takes a release when no stage is held
   Schedule schedule;
 };
 
@@ -82,9 +82,10 @@ struct TokenReader : Cursor<TOKEN_STAGES> {
   DEVICE explicit TokenReader(Shared& s) : s(s), last(&s.nobody) {}
   DEVICE void await() const { ptx::wait(s.token_ring.full[stage], phase); }
   // Every lane arrives for its own reads, which costs no more than one would. A pair's other block writes here too.
-  DEVICE void release_last() const {
+  DEVICE void release_last() {
     ptx::arrive(*last);
     if (PAIR > 1 && ptx::elect()) ptx::arrive_in(blockIdx.x % 2 ^ 1, *last);
+    last = &s.nobody;
   }
   DEVICE void next() {
     last = &s.token_ring.empty[stage];
@@ -128,78 +129,3 @@ struct Walk {
     return own;
   }
 };
-
-DEVICE void feed_weights(const Params& p, Shared& s) {
-  if (BORROWED) ptx::wait_for_inputs();
-  // Weights that only a tile or two of tokens will read need not stay in L2.
-  const bool once = p.m <= larger(2 * TOKENS, EXPERTS * TOKENS / 2);
-  Cursor<WEIGHT_STAGES> at;
-  for (Walk walk(p, s); walk.more(); walk.next()) {
-    const Tile tile = walk.tile();
-    const int row = tile.expert * N + tile.channel;
-    const int group_bytes = clamped(GROUP_PITCH - tile.channel, 0, CHANNELS) * sizeof(Group);
-    const Group* groups = reinterpret_cast<const Group*>(weights_of(p, tile.expert).groups) + tile.channel;
-#pragma unroll 1
-    for (int step = walk.first_step; step < walk.end_step; ++step, at.advance()) {
-      Barrier& full = s.weight_ring().full[at.stage];
-      ptx::wait_idly(s.weight_ring().empty[at.stage], at.phase ^ 1);
-      ptx::arrive_expecting(full, sizeof(s.weights[0]) + STAGE_GROUPS * group_bytes);
-#pragma unroll
-      for (int box = 0; box < BOXES; ++box) {
-        const int column = step * STEP_BYTES + box * BOX_BYTES;
-        if (once) ptx::load_box_once(s.weights[at.stage][box], p.weight_map, column, row, full);
-        else ptx::load_box(s.weights[at.stage][box], p.weight_map, column, row, full);
-      }
-#pragma unroll 1
-      for (int i = 0; i < STAGE_GROUPS && group_bytes > 0; ++i) {
-        const i64 group = group_at(step * STEP_BLOCKS, i * GROUP_K);
-        ptx::load_bytes(&s.groups[(at.stage * STAGE_GROUPS + i) * CHANNELS], groups + group * GROUP_PITCH,
-                        group_bytes, full);
-      }
-    }
-  }
-}
-
-// In a pair, each block fetches half of the tokens for both.
-DEVICE void feed_tokens(const Params& p, Shared& s) {
-  const int first_row = blockIdx.x % PAIR * (TOKENS / PAIR);
-  ptx::wait_for_inputs();
-  if (p.paced) ptx::launch_dependents();
-  Cursor<TOKEN_STAGES> at;
-  for (Walk walk(p, s); walk.more(); walk.next()) {
-    const int token = walk.tile().token + first_row, end_slab = walk.end_step * STEP_SLABS;
-#pragma unroll 1
-    for (int slab = walk.first_step * STEP_SLABS; slab < end_slab; slab += STAGE_SLABS, at.advance()) {
-      Barrier& full = s.token_ring.full[at.stage];
-      ptx::wait_idly(s.token_ring.empty[at.stage], at.phase ^ 1);
-      ptx::arrive_expecting(full, sizeof(s.tokens[0]));
-#pragma unroll
-      for (int i = 0; i < STAGE_SLABS; ++i) {
-        u8* to = s.tokens[at.stage][i] + first_row * 128;
-        if (PAIR > 1) ptx::multicast_box(to, p.token_map, (slab + i) * 128, token, full, (1 << PAIR) - 1);
-        else ptx::load_box(to, p.token_map, (slab + i) * 128, token, full);
-      }
-    }
-  }
-}
-
-// Gathers what the epilogue multiplies by and adds, while the mainloop runs.
-DEVICE void feed_factors(const Params& p, Shared& s) {
-  const int lane = threadIdx.x % 32;
-  ptx::wait_for_inputs();
-  Cursor<1> at;
-  for (Walk walk(p, s); walk.more(); walk.next(), at.advance()) {
-    const Tile tile = walk.tile();
-    ptx::wait_idly(s.factor_ring.empty[0], at.phase ^ 1);
-#pragma unroll 1
-    for (int i = lane; i < larger(TOKENS, CHANNELS); i += 32) {
-      const int channel = smaller(tile.channel + i, N - 1), token = smaller(tile.token + i, p.m - 1);
-      const auto scale = fetch_channel_scale(weights_of(p, tile.expert), channel);
-      const auto bias = p.bias.of(tile.expert).fetch(channel, Strided::MINUS_ZERO);
-      const auto token_scale = TOKENS_SCALED ? p.token_scales.fetch(token) : Strided::Pending{};
-      if (i < CHANNELS) s.channel_factors[i] = {scale.value(), bias.value()};
-      if (i < TOKENS) s.token_factors[i] = token_scale.value();
-    }
-    ptx::arrive(s.factor_ring.full[0]);
-  }
-}

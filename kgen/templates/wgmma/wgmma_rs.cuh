@@ -95,6 +95,7 @@ struct Mainloop {
       weights.advance();
     }
     ptx::wgmma_wait<0>();
+    tokens.release_last();
     pin_all(sums);
   }
 };

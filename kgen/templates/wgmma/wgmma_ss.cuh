@@ -27,8 +27,8 @@ struct Mainloop {
 #pragma unroll 1
     for (int step = walk.first_step; step < walk.end_step; ++step) {
       ring.await();
-      if (PROMOTED) ring.next(), ring.release_last();
-      else ring.release_last(), ring.next();
+      ring.next();
+      ring.release_last();
     }
     return true;
   }
@@ -51,6 +51,7 @@ struct Mainloop {
       ring.next();
     }
     ptx::wgmma_wait<0>();
+    ring.release_last();
     pin_all(sums);
   }
 {% else %}

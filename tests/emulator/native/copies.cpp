@@ -8,7 +8,7 @@ namespace {
 struct Map {
   char tag[8];
   u8* address;
-  long long rows, row_bytes, pitch, box_rows, box_bytes;
+  long long rows, row_bytes, pitch, box_rows, box_bytes, fills_rows;
 };
 
 struct Box {
@@ -21,6 +21,7 @@ struct Box {
     if (memcmp(map.tag, "kgen map", 8)) fault("not a tensor map");
     if (column % CHUNK) fault("misaligned box: column %d is not a multiple of 16", column);
     if (access == WRITE && (column < 0 || row < 0)) fault("a stored box cannot start at (%d, %d)", column, row);
+    if (access == READ && !map.fills_rows && row + map.box_rows > map.rows) fault("a box passes the last row");
     bytes = map.box_rows * map.box_bytes;
     offset = shared_offset(shared, bytes, 128);
     check_global(map.address, (map.rows - 1) * map.pitch + map.row_bytes, access);

@@ -19,6 +19,7 @@ using emu::wgmma_fence, emu::wgmma_commit, emu::prmt, emu::round_to_int;
 // Hints, fences and register allocation mean nothing here.
 WRAPPER void launch_dependents() {}
 WRAPPER void prefetch_map(const TensorMap&) {}
+WRAPPER void prefetch_box(const TensorMap&, int, int) {}
 WRAPPER void fence_barrier_init() {}
 WRAPPER void fence_async_proxy() {}
 template <class T> WRAPPER void pin(T&) {}

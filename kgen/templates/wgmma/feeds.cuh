@@ -1,0 +1,101 @@
+// The copy engine is slow on rows past a tensor's end, so a tile at an edge takes a shorter box, or none.
+// The rest of its stage keeps stale bytes, whose sums are never stored.
+DEVICE int box_rows(int needed, int whole, int short_rows) {
+  return needed <= 0 ? 0 : needed <= short_rows ? short_rows : whole;
+}
+DEVICE int weight_rows(Tile tile) {
+  return N % CLUSTER_CHANNELS == 0 ? CHANNELS : box_rows(N - tile.channel, CHANNELS, N % CHANNELS);
+}
+
+// Weights that may not be loaded before the wait can still be brought as far as L2.
+DEVICE void prefetch_weights(const Params& p, const Walk& walk) {
+  const Tile tile = walk.tile();
+  const int rows = weight_rows(tile), end_step = smaller(walk.first_step + WEIGHT_STAGES, walk.end_step);
+#pragma unroll 1
+  for (int column = walk.first_step * STEP_BYTES; rows && column < end_step * STEP_BYTES; column += BOX_BYTES)
+    ptx::prefetch_box(p.weight_maps[rows < CHANNELS], column, tile.channel);
+}
+
+DEVICE void feed_weights(const Params& p, Shared& s) {
+  if (BORROWED && !EXPERTS) prefetch_weights(p, Walk(p, s));
+  if (BORROWED) ptx::wait_for_inputs();
+  // Weights that only a tile or two of tokens will read need not stay in L2.
+  const bool once = p.m <= larger(2 * TOKENS, EXPERTS * TOKENS / 2);
+  Cursor<WEIGHT_STAGES> at;
+  for (Walk walk(p, s); walk.more(); walk.next()) {
+    const Tile tile = walk.tile();
+    const int row = tile.expert * N + tile.channel, rows = weight_rows(tile);
+    const TensorMap& map = p.weight_maps[rows < CHANNELS];
+    const int group_bytes = clamped(GROUP_PITCH - tile.channel, 0, CHANNELS) * sizeof(Group);
+    const Group* groups = reinterpret_cast<const Group*>(weights_of(p, tile.expert).groups) + tile.channel;
+#pragma unroll 1
+    for (int step = walk.first_step; step < walk.end_step; ++step, at.advance()) {
+      Barrier& full = s.weight_ring().full[at.stage];
+      ptx::wait_idly(s.weight_ring().empty[at.stage], at.phase ^ 1);
+      ptx::arrive_expecting(full, rows * STEP_BYTES + STAGE_GROUPS * group_bytes);
+      if (PAIR > 1 && rows == 0) continue;
+#pragma unroll
+      for (int box = 0; box < BOXES; ++box) {
+        const int column = step * STEP_BYTES + box * BOX_BYTES;
+        if (once) ptx::load_box_once(s.weights[at.stage][box], map, column, row, full);
+        else ptx::load_box(s.weights[at.stage][box], map, column, row, full);
+      }
+#pragma unroll 1
+      for (int i = 0; i < STAGE_GROUPS; ++i) {
+        const i64 group = group_at(step * STEP_BLOCKS, i * GROUP_K);
+        ptx::load_bytes(&s.groups[(at.stage * STAGE_GROUPS + i) * CHANNELS], groups + group * GROUP_PITCH,
+                        group_bytes, full);
+      }
+    }
+  }
+}
+
+// In a pair, each block fetches half of the tokens for both.
+DEVICE void feed_tokens(const Params& p, Shared& s) {
+  constexpr int SHARE = TOKENS / PAIR;
+  const int first_row = blockIdx.x % PAIR * SHARE;
+  ptx::wait_for_inputs();
+  if (p.paced) ptx::launch_dependents();
+  Cursor<TOKEN_STAGES> at;
+  for (Walk walk(p, s); walk.more(); walk.next()) {
+    const Tile tile = walk.tile();
+    const auto rows_from = [&](int row) { return box_rows(tile.end - tile.token - row, SHARE, p.short_tokens); };
+    const int own_rows = rows_from(first_row), rows = rows_from(0) + (PAIR > 1 ? rows_from(SHARE) : 0);
+    const TensorMap& map = p.token_maps[own_rows < SHARE];
+    const int token = tile.token + first_row, end_slab = walk.end_step * STEP_SLABS;
+#pragma unroll 1
+    for (int slab = walk.first_step * STEP_SLABS; slab < end_slab; slab += STAGE_SLABS, at.advance()) {
+      Barrier& full = s.token_ring.full[at.stage];
+      ptx::wait_idly(s.token_ring.empty[at.stage], at.phase ^ 1);
+      ptx::arrive_expecting(full, STAGE_SLABS * rows * 128);
+      if (own_rows == 0) continue;
+#pragma unroll
+      for (int i = 0; i < STAGE_SLABS; ++i) {
+        u8* to = s.tokens[at.stage][i] + first_row * 128;
+        if (PAIR > 1) ptx::multicast_box(to, map, (slab + i) * 128, token, full, (1 << PAIR) - 1);
+        else ptx::load_box(to, map, (slab + i) * 128, token, full);
+      }
+    }
+  }
+}
+
+// Gathers what the epilogue multiplies by and adds, while the mainloop runs.
+DEVICE void feed_factors(const Params& p, Shared& s) {
+  const int lane = threadIdx.x % 32;
+  ptx::wait_for_inputs();
+  Cursor<1> at;
+  for (Walk walk(p, s); walk.more(); walk.next(), at.advance()) {
+    const Tile tile = walk.tile();
+    ptx::wait_idly(s.factor_ring.empty[0], at.phase ^ 1);
+#pragma unroll 1
+    for (int i = lane; i < larger(TOKENS, CHANNELS); i += 32) {
+      const int channel = smaller(tile.channel + i, N - 1), token = smaller(tile.token + i, p.m - 1);
+      const auto scale = fetch_channel_scale(weights_of(p, tile.expert), channel);
+      const auto bias = p.bias.of(tile.expert).fetch(channel, Strided::MINUS_ZERO);
+      const auto token_scale = TOKENS_SCALED ? p.token_scales.fetch(token) : Strided::Pending{};
+      if (i < CHANNELS) s.channel_factors[i] = {scale.value(), bias.value()};
+      if (i < TOKENS) s.token_factors[i] = token_scale.value();
+    }
+    ptx::arrive(s.factor_ring.full[0]);
+  }
+}
