@@ -159,7 +159,7 @@ class _Loader:
             raise ArgumentError(f"{type(model).__name__} has no place for the files' {_some(strays)}")
         for name in [name for name in self._unread if name in places]:
             self._place(name, cast=True)
-        model.tie_weights()
+        skeleton.tie_weights(model)
         if gaps := [name for name, t in (*model.named_parameters(), *model.named_buffers()) if t.is_meta]:
             raise ArgumentError(f"the files must hold {_some(gaps)}; got no such tensor")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -74,6 +75,25 @@ def model_names(model: Any, keys: Iterable[str]) -> dict[str, str]:
             name = f"{base}.{name}"
         names[name] = key
     return names
+
+
+def tie_weights(model: Any) -> None:
+    """As the config says, unless the files gave two tied places different values: then nothing is tied."""
+    held = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers())
+    loaded = {name: tensor for name, tensor in held.items() if not tensor.is_meta}
+    ties = model.get_expanded_tied_weights_keys(all_submodels=True)
+    ties = {name: loaded[source] for name, source in ties.items() if source in loaded}
+    if all(torch.equal(loaded[name], source) for name, source in ties.items() if name in loaded):
+        model.tie_weights()
+        return
+    for name in ties.keys() - loaded.keys():  # one flag covers every tie, so these must be saved too
+        owner, _, leaf = name.rpartition(".")
+        setattr(model.get_submodule(owner), leaf, copy.deepcopy(ties[name]))
+    for part in model.modules():
+        if isinstance(part, transformers.PreTrainedModel):
+            part.all_tied_weights_keys = {}
+            if getattr(part.config, "tie_word_embeddings", False):
+                part.config.tie_word_embeddings = False
 
 
 def is_needless(model: Any, name: str) -> bool:

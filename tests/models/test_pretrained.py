@@ -90,6 +90,34 @@ def test_a_float_checkpoint_is_quantized_as_it_loads(kind, tmp_path):
     assert 0 < relative_error(logits(loaded), original) < 0.02
 
 
+@pytest.mark.parametrize("differs", [True, False])
+def test_a_stored_head_is_tied_only_if_it_equals_the_embedding(differs, tmp_path):
+    model = llama("cpu")
+    if not differs:
+        model.lm_head.weight.data.copy_(model.model.embed_tokens.weight)
+    model.config.tie_word_embeddings = True
+    model.save_pretrained(tmp_path)
+    loaded = load(tmp_path, format="w8a16", device="cpu")
+    loaded.save_pretrained(tmp_path / "again")
+    for each in loaded, load(tmp_path / "again", device="cpu"):
+        assert relative_error(logits(each), logits(model)) < 0.02
+        assert each.config.tie_word_embeddings != differs
+        assert (each.lm_head.weight is each.model.embed_tokens.weight) != differs
+
+
+def test_a_head_of_its_own_leaves_the_other_tied_places_their_values(tmp_path):
+    sizes = {f"{side}_{name}": 2 for side in ("encoder", "decoder") for name in ("layers", "ffn_dim")}
+    model = transformers.BartForConditionalGeneration(
+        transformers.BartConfig(d_model=32, vocab_size=96, **sizes)
+    ).bfloat16()
+    model.lm_head.weight = torch.nn.Parameter(normal(96, 32))
+    model.save_pretrained(tmp_path)
+    load(tmp_path, format="w8a16", device="cpu").save_pretrained(tmp_path / "again")
+    loaded = load(tmp_path / "again", device="cpu")
+    assert torch.equal(loaded.lm_head.weight, model.lm_head.weight)
+    assert torch.equal(loaded.model.decoder.embed_tokens.weight, model.model.shared.weight)
+
+
 def test_no_more_than_one_float_layer_is_ever_held(tmp_path):
     llama("cpu").save_pretrained(tmp_path)
     read, matrices, held = TensorFiles.read, [], []
