@@ -15,6 +15,7 @@ import torch
 from kgen.activation import Activation
 from kgen.checks import FLOATS, checked_tensor
 from kgen.errors import ArgumentError, KgenError
+from kgen.models import hooks
 from kgen.nn import ASSIGN, WEIGHT_PREFIX, Linear, saved_weight, under
 from kgen.weight import Weight
 
@@ -152,7 +153,9 @@ def join_siblings(model: torch.nn.Module) -> None:
 
 def _join(parent: torch.nn.Module, names: Sequence[str]) -> None:
     layers: list[Any] = [getattr(parent, name, None) for name in names]
-    if any(type(layer) is not Linear for layer in layers):
+    if any(
+        type(layer) is not Linear or hooks.attachment(layer) or hooks.recorders(layer) for layer in layers
+    ):
         return
     biases = [layer.bias for layer in layers if layer.bias is not None]
     if 0 < len(biases) < len(layers):

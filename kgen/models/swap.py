@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from kgen.errors import ArgumentError, ArgumentTypeError, naming_layer
 from kgen.formats import Format, as_format
+from kgen.models import hooks
 from kgen.models.experts import Experts, is_float_experts
 from kgen.models.fusion import join_siblings
 from kgen.nn import Linear
@@ -45,9 +46,17 @@ def quantize_model(
     format = as_format(format, **options)
     target = None if device is None else checked_device(device)
     chosen = chosen_layers(model, skip, head)
+    for name, *_ in chosen:
+        if found := hooks.attachment(model.get_submodule(name)):
+            raise ArgumentError(
+                f"layer {name}: it has {found}, which a quantized layer would lose: "
+                "remove that until the model is quantized, or name the layer in skip="
+            )
     mark_as_quantized(model)  # first, so that it holds even if a layer below is refused
     for names in tqdm(chosen, desc=f"quantizing to {format.scheme}", unit="layer", disable=not progress):
         layer = quantized(names[0], model.get_submodule(names[0]), format, target)
+        for hook in hooks.recorders(model.get_submodule(names[0])):
+            layer.register_forward_hook(hook)
         for name in names:
             install(model, name, layer)
     if fuse:

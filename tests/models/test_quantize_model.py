@@ -9,7 +9,7 @@ from torch import nn
 
 import kgen
 from tests.layers import normal, relative_error
-from tests.models.tiny import HERE, TOKENS, llama, logits, products
+from tests.models.tiny import HERE, TOKENS, llama, logits, products, transformers
 
 
 def quantized(scheme="w8a16", fuse=True, **settings):
@@ -61,6 +61,48 @@ def test_a_layer_used_twice_stays_one_and_layers_with_their_own_ways_stay():
     model = nn.Sequential(shared, shared, Doubling(8, 8), nn.MultiheadAttention(8, 2))
     kgen.quantize_model(model, "w8a8")
     assert model[0] is model[1] and kgen_layers(model) == {"0"}
+
+
+SILENCERS = {
+    "a forward hook": lambda layer: layer.register_forward_hook(lambda _, x, y: y * 0),
+    "a forward pre-hook": lambda layer: layer.register_forward_pre_hook(lambda _, x: x[0] * 0),
+    "a forward set on the instance": lambda layer: setattr(layer, "forward", lambda x: x.new_zeros(3, 256)),
+}
+
+
+@pytest.mark.parametrize("kind", SILENCERS)
+def test_what_is_attached_to_a_layer_is_never_dropped(kind):
+    model, up = llama("cpu"), "model.layers.1.mlp.up_proj"
+    SILENCERS[kind](model.get_submodule(up))
+    with pytest.raises(kgen.KgenError, match=f"layer {up}: it has {kind}.*skip="):
+        kgen.quantize_model(model, "w8a8")
+    assert not kgen_layers(model) and not hasattr(model.config, "quantization_config")
+
+    model = kgen.quantize_model(llama("cpu"), "w8a8", skip="down_proj", fuse=False)
+    SILENCERS[kind](model.get_submodule(up))
+    kgen.quantize_model(model, "w8a8")  # which would join it to its sibling
+    assert not model.get_submodule(up)(normal(3, 128)).any()
+
+
+def test_a_layer_that_was_given_its_own_forward_back_is_swapped():
+    model = nn.Sequential(nn.Linear(8, 8))
+    model[0].forward = model[0].forward
+    assert kgen_layers(kgen.quantize_model(model, "w8a8")) == {"0"}
+
+
+@torch.no_grad()
+def test_transformers_goes_on_recording_outputs():
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 96}
+    every_layer = {"attn_layer_period": 1, "attn_layer_offset": 0}
+    every_layer |= {"expert_layer_period": 1, "expert_layer_offset": 0}
+    torch.manual_seed(0)
+    config = transformers.JambaConfig(num_experts=4, use_mamba_kernels=False, **sizes, **every_layer)
+    jamba = transformers.JambaModel(config).bfloat16().eval()  # its router is a hooked nn.Linear
+    for model, outputs in (llama("cpu"), "hidden_states"), (jamba, "router_logits"):
+        asked = {f"output_{outputs}": True, "use_cache": False}
+        expected = model(TOKENS, **asked)[outputs]
+        kgen.quantize_model(model, "w8a16")
+        assert relative_error(torch.stack(model(TOKENS, **asked)[outputs]), torch.stack(expected)) < 0.02
 
 
 @pytest.mark.parametrize("scheme", ["w4a4", "w8a8", "w4a16"])
