@@ -56,8 +56,10 @@ class Bitnet(Method):
     def __init__(self, settings: Settings) -> None:
         divides = settings.choice("linear_class", ["bitlinear", "autobitlinear"], "bitlinear") == "bitlinear"
         online = settings.choice("quantization_mode", ["offline", "online"], "offline") == "online"
+        if online and divides:
+            raise settings.unsupported("quantization_mode", "it needs linear_class = 'autobitlinear'")
         eps = settings.get("rms_norm_eps", float, 1e-6) if settings.get("use_rms_norm", bool, False) else None
-        self.layouts = [BitnetLayout(Format("w2a8"), divides, online and not divides, eps)]
+        self.layouts = [BitnetLayout(Format("w2a8"), divides, online, eps)]
         self._skipped = [HEAD, *settings.names("modules_to_not_convert")]
 
     def layout(self, name: str, classes: Sequence[str]) -> Layout | None:

@@ -65,6 +65,11 @@ def from_pretrained(
         elif format and name in to_quantize:
             loader.quantize(name, format)
     loader.load_the_rest()
+    if reader and not any(isinstance(module, Linear) for module in model.modules()):
+        raise ArgumentError(
+            f"{folder} must hold quantized layers, as its quantization_config says; got only floats: "
+            "to quantize them, remove that config and pass format="
+        )
     if fuse:
         join_siblings(model)
     return model

@@ -34,6 +34,7 @@ LAYER = "model.layers.3.mlp.up_proj"
         ("gptq_w4_g128_descact", {"desc_act": False}, "no act-order"),
         ("gptq_w4_g128_sym", {"quant_method": "awq"}, "scales must have shape"),
         ("awq_w4_g128", {"quant_method": "gptq"}, "qzeros must have shape"),
+        ("bitnet_bitlinear", {"quantization_mode": "online"}, "needs linear_class = 'autobitlinear'"),
         ("awq_w4_g128", {"version": "gemv"}, "'gemv' is not supported"),
         ("awq_w4_g128", {"backend": "llm-awq"}, "'llm-awq' is not supported"),
         ("awq_w4_g128", {"zero_point": False}, "zeros of a symmetric format"),

@@ -207,6 +207,21 @@ def test_files_that_disagree_with_the_model_are_refused(gptq, change, settings, 
         load(gptq, device="cpu")
 
 
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"quant_method": "bitnet", "quantization_mode": "online"}, "needs linear_class"),
+        ({"quant_method": "gptq", "bits": 4, "group_size": 128}, "got only floats.*format="),
+        ({"quant_method": "kgen", "version": 1}, "got only floats.*format="),
+    ],
+)
+def test_a_quantized_config_over_floats_is_refused(settings, message, tmp_path):
+    llama("cpu").save_pretrained(tmp_path)
+    rewrite(tmp_path, **settings)
+    with pytest.raises(kgen.KgenError, match=message):
+        load(tmp_path, device="cpu")
+
+
 def test_bad_arguments_and_folders_are_named(gptq):
     def refused(message, path=gptq, **options):
         with pytest.raises(kgen.KgenError, match=message):
