@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,7 @@ def from_pretrained(
     device: torch.device | str | int | None = None,
     dtype: torch.dtype | None = None,
     format: str | Format | None = None,
+    skip: str | Iterable[str] = (),
     fuse: bool = True,
     revision: str | None = None,
     progress: bool = True,
@@ -39,7 +40,8 @@ def from_pretrained(
     """A transformers model on kgen's layers, from a folder or a name on the Hugging Face hub.
 
     `device` defaults to the GPU if there is one, and `dtype` to the checkpoint's, with bf16 for float32.
-    A float checkpoint needs a `format` to be quantized to. `settings` override those of the model's config.
+    A float checkpoint needs a `format` to be quantized to, and takes `skip` as `quantize_model` does.
+    `settings` override those of the model's config.
     """
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -48,6 +50,8 @@ def from_pretrained(
     folder = model_folder(path, revision)
     config = skeleton.read_config(folder, settings)
     reader = _reader(folder, config, format)
+    if reader and skip:
+        raise ArgumentError(f"skip must be empty for {folder}, which is quantized already; got {skip!r}")
     if dtype is None:
         dtype = torch.float16 if config.dtype is torch.float16 else torch.bfloat16
     files = TensorFiles(folder)
@@ -56,10 +60,10 @@ def from_pretrained(
 
     loader = _Loader(model, files, device)
     layers = [name for name, module in model.named_modules() if swap.is_quantizable(module)]
-    to_quantize = {names[0] for names in swap.chosen_layers(model, (), head=False)}
+    to_quantize = {names[0] for names in swap.chosen_layers(model, skip, head=False)}
     for name in tqdm(layers, desc="loading", unit="layer", disable=not progress):
         if is_float_experts(model.get_submodule(name)):
-            loader.load_experts(name, reader, format)
+            loader.load_experts(name, reader, format if name in to_quantize else None)
         elif reader:
             loader.load_quantized(name, reader)
         elif format and name in to_quantize:

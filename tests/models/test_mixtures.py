@@ -119,3 +119,11 @@ def test_a_block_that_disagrees_with_its_model_is_named(fp8_files, changes, mess
     save_file({name: t for name, t in tensors.items() if t is not None}, folder / "model.safetensors")
     with pytest.raises(kgen.KgenError, match=f"layer model.layers.0.mlp.experts.*{message}"):
         load(folder)
+
+
+def test_skipped_experts_load_as_floats(tmp_path):
+    model = floats()
+    model.save_pretrained(tmp_path)
+    block = load(tmp_path, format="w4a16", skip="experts").model.layers[0].mlp.experts
+    for name, expected in model.model.layers[0].mlp.experts.named_parameters():
+        assert torch.equal(block.get_parameter(name), expected)

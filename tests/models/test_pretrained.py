@@ -118,6 +118,15 @@ def test_a_head_of_its_own_leaves_the_other_tied_places_their_values(tmp_path):
     assert torch.equal(loaded.model.decoder.embed_tokens.weight, model.model.shared.weight)
 
 
+def test_skipped_layers_load_as_floats(tmp_path):
+    model = transformers.LlamaForSequenceClassification(llama("cpu").config).bfloat16()
+    model.save_pretrained(tmp_path)
+    loaded = load(tmp_path, format="w4a16", skip=["score", "layers.1"], device="cpu")
+    for name in ("score", DOWN):
+        assert torch.equal(loaded.get_submodule(name).weight, model.get_submodule(name).weight)
+    assert isinstance(loaded.model.layers[0].mlp.down_proj, kgen.Linear)
+
+
 def test_no_more_than_one_float_layer_is_ever_held(tmp_path):
     llama("cpu").save_pretrained(tmp_path)
     read, matrices, held = TensorFiles.read, [], []
@@ -228,11 +237,13 @@ def test_bad_arguments_and_folders_are_named(gptq):
             load(path, **options)
 
     refused("quantized already", format="w4a16")
+    refused("skip must be empty", skip="mlp")
     refused("no setting 'device_map'", device_map="auto")
     refused("dtype must be", dtype=torch.int8)
     refused("must be a folder", gptq / "missing")
     llama("cpu").save_pretrained(gptq / "float")
     refused("pass format=", gptq / "float")
+    refused("'score', which matches none", gptq / "float", format="w4a16", skip="score")
     (gptq / "model.safetensors").write_bytes((gptq / "model.safetensors").read_bytes()[:-1])
     refused("whole safetensors file")
     (gptq / "config.json").unlink()
