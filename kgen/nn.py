@@ -85,8 +85,19 @@ class Linear(torch.nn.Module):
         )
 
     def _load_weight(self, state: Mapping[str, torch.Tensor], assign: bool) -> None:
-        loaded = saved_weight(state, self.weight.device)
-        self.weight = loaded if assign else self.weight.copy_(loaded)
+        self.weight = updated(self.weight, saved_weight(state, self.weight.device), assign)
+
+
+def updated(old: Weight, loaded: Weight, assign: bool) -> Weight:
+    """The weight that a layer holds after `load_state_dict`."""
+    if loaded.shape != old.shape:
+        raise ArgumentError(f"it must have shape {list(old.shape)}; got {list(loaded.shape)}")
+    if assign:
+        return loaded
+    try:
+        return old.copy_(loaded)
+    except ArgumentError as error:
+        raise ArgumentError(f"{error}: to replace the weight, give load_state_dict assign=True") from error
 
 
 def autocast(x: Any) -> Any:

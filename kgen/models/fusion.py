@@ -16,7 +16,7 @@ from kgen.activation import Activation
 from kgen.checks import FLOATS, checked_tensor
 from kgen.errors import ArgumentError, KgenError
 from kgen.models import hooks
-from kgen.nn import ASSIGN, WEIGHT_PREFIX, Linear, saved_weight, under
+from kgen.nn import ASSIGN, WEIGHT_PREFIX, Linear, saved_weight, under, updated
 from kgen.weight import Weight
 
 SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
@@ -92,7 +92,7 @@ class _Joined(SharedLaunch):
         ]
         if (sizes := [part.shape[0] for part in parts]) != self._sizes:
             raise ArgumentError(f"the joined layers must have {self._sizes} rows; got {sizes}")
-        self.whole.weight = Weight.cat(parts) if assign else old.copy_(Weight.cat(parts))
+        self.whole.weight = updated(old, Weight.cat(parts), assign)
 
 
 class JoinedLinear(Linear):
@@ -131,10 +131,13 @@ class JoinedLinear(Linear):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
         bias, key = self.bias, prefix + "bias"
         if bias is not None and key in state_dict:
+            loaded = checked_tensor(key, state_dict[key], FLOATS, bias.shape)
+            rest = {name: value for name, value in state_dict.items() if name != key}
+            super()._load_from_state_dict(rest, prefix, *others)  # first, since it may refuse the weight
             with torch.inference_mode():
-                bias.copy_(checked_tensor(key, state_dict[key], FLOATS, bias.shape))
-            state_dict = {name: value for name, value in state_dict.items() if name != key}
-        elif bias is not None:
+                bias.copy_(loaded)
+            return
+        if bias is not None:
             _, _, missing_keys, _, _ = others
             missing_keys.append(key)
         super()._load_from_state_dict(state_dict, prefix, *others)

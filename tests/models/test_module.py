@@ -56,6 +56,16 @@ def test_a_state_that_does_not_fit_is_refused():
     assert model[0].weight.format.scheme == "w8a8"
 
 
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("shape", [(N + 8, K), (N, 2 * K)])
+def test_another_shape_is_refused_and_changes_nothing(shape, assign):
+    module, x = layer(), normal(3, K)
+    other = kgen.Linear(kgen.quantize(normal(*shape), "w4a16"), normal(shape[0], seed=7))
+    with pytest.raises(kgen.KgenError, match=rf"weight: it must have shape \[{N}, {K}\]"):
+        module.load_state_dict(other.state_dict(), assign=assign)
+    assert torch.equal(module(x), layer()(x))
+
+
 def test_a_change_of_dtype_leaves_the_weight_alone():
     module = layer()
     w = module.weight

@@ -142,6 +142,28 @@ def test_joined_layers_load_in_place_together_or_singly():
     assert torch.equal(logits(model), logits(source)) and attention.q_proj._joined.whole.weight is whole
 
 
+def gated(k, scheme="w8a8", **options):
+    layers = nn.ModuleDict({name: nn.Linear(k, 16) for name in ("gate_proj", "up_proj")})
+    return kgen.quantize_model(layers, scheme, progress=False, **options)
+
+
+@pytest.mark.parametrize("part", ["", "up_proj"])
+def test_joined_layers_refuse_another_k_and_change_nothing(part):
+    model, x = gated(32), normal(3, 32)
+    expected = model.up_proj(x)
+    with pytest.raises(kgen.KgenError, match="must have (shape|K)"):
+        model.get_submodule(part).load_state_dict(gated(64).get_submodule(part).state_dict(), assign=True)
+    assert torch.equal(model.up_proj(x), expected)
+
+
+def test_scales_that_joining_widened_load_into_layers_apart_by_assignment():
+    joined, apart = (gated(128, "fp8", weight_scale="tensor", fuse=fuse) for fuse in (True, False))
+    with pytest.raises(kgen.KgenError, match="gate_proj.weight: .*row.*assign=True"):
+        apart.load_state_dict(joined.state_dict())
+    apart.load_state_dict(joined.state_dict(), assign=True)
+    assert torch.equal(apart.up_proj.weight.dequantize(), joined.up_proj.weight.dequantize())
+
+
 def test_a_sibling_never_gives_another_inputs_output():
     class Attention(nn.Module):
         def __init__(self):
