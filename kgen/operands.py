@@ -22,7 +22,8 @@ class Operands:
 
     def __init__(self, w: Weight) -> None:
         # Text, since torch.compile may turn integers into symbols. Like layers share compiled code.
-        self.description = json.dumps([w._format.scheme, w._format.options, w._n, w._k, list(w._tensors)])
+        # It holds the whole shape, since a stack and its first expert start at the same addresses.
+        self.description = json.dumps([w._format.scheme, w._format.options, w.shape, list(w._tensors)])
         # Parameters keep their shapes static, and CUDA graphs read them in place instead of copying them.
         self.storage: list[torch.Tensor] = [torch.nn.Parameter(t, False) for t in w._tensors.values()]
         first = _LIVE.setdefault(_key(self.description, self.storage), w)
@@ -37,7 +38,7 @@ class Described(NamedTuple):
 
 
 def described(description: str) -> Described:
-    scheme, options, n, k, names = json.loads(description)
+    scheme, options, (*_, n, k), names = json.loads(description)
     return Described(Format(scheme, **options), n, k, names)
 
 

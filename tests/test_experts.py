@@ -204,3 +204,16 @@ DENSE = kgen.quantize(normal(N, K), "w8a8")
 def test_what_is_wrong_is_named(call, message):
     with pytest.raises(kgen.KgenError, match=message):
         call()
+
+
+def test_weights_over_the_start_of_a_stack_are_not_taken_for_it(device):
+    stack, x = experts("w4a16", 4, device), normal(3, K, device=device)
+    first = Weight._from_plain(stack._plain(0))
+    alias = first.with_tensors({name: tensor[0] for name, tensor in stack.tensors.items()})
+    pair = stack.shard(0, 0, 2)
+    pair_alias = pair.with_tensors({name: tensor[:2] for name, tensor in stack.tensors.items()})
+    offsets = offsets_of([1, 2], device)
+    expected = kgen.linear(x, first), kgen.grouped_linear(x, pair, offsets)
+    x.requires_grad_()  # so that the calls go through the operators
+    assert torch.equal(kgen.linear(x, alias), expected[0])
+    assert torch.equal(kgen.grouped_linear(x, pair_alias, offsets), expected[1])
