@@ -65,6 +65,11 @@ class ModelConfig:
         apart, fused, cut_along_k = self._projections(tp)
         return list(dict.fromkeys([*apart, *fused, *cut_along_k]))
 
+    def row_parallel_shapes(self, tp: int) -> Shapes:
+        """Those of `shapes` that a RowParallelLinear can hold, which takes no experts."""
+        *_, cut_along_k = self._projections(tp)
+        return [shape for shape in cut_along_k if len(shape) == 2]
+
     def weights(self, tp: int = 1, more_shapes: Sequence[Shape] = ()) -> list[Packed]:
         """Whatever the checkpoint's layers become once they are loaded, fused and sharded."""
         method, (apart, fused, cut_along_k) = self._method(), self._projections(tp)

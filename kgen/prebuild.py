@@ -8,6 +8,7 @@ import re
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
@@ -81,17 +82,20 @@ def _layers(args: argparse.Namespace, archs: Sequence[str]) -> Iterator[Need]:
     def in_each_format(shapes: Shapes) -> list[Packed]:
         return [Packed(format, shape, shape[-1]) for format, shape in product(formats, shapes)]
 
-    # Beside a model, a shape is one more of its layers.
-    groups = [
-        (in_each_format(each.shapes(tp) + shapes) if formats else each.weights(tp, shapes), each.dtype)
-        for each in models
-    ]
-    for weights, usual_dtype in groups or [(in_each_format(shapes), "bfloat16")]:
+    def of_weights(weights: list[Packed], usual_dtype: str, row_parallel: Shapes) -> Iterator[Need]:
         for arch, weight, dtype in product(archs, weights, args.dtype or [usual_dtype]):
             *others, k = weight.shape
-            yield layer_of(weight.format, (*others, weight.gemm_k), arch, dtype.lower())
+            yield (layer := layer_of(weight.format, (*others, weight.gemm_k), arch, dtype.lower()))
+            if weight.shape in row_parallel:  # whose ranks' products are summed in float32
+                yield replace(layer, out_dtype="f32")
             if weight.gemm_k != k:
                 yield GatherSpec(arch, k)
+
+    if not models:
+        yield from of_weights(in_each_format(shapes), "bfloat16", [])
+    for model in models:  # beside a model, a shape is one more of its layers
+        weights = in_each_format(model.shapes(tp) + shapes) if formats else model.weights(tp, shapes)
+        yield from of_weights(weights, model.dtype, model.row_parallel_shapes(tp) if args.tp else [])
 
 
 def programs_of(need: Need, max_m: int = MAX_M) -> list[Program]:

@@ -64,6 +64,23 @@ def test_a_prebuilt_cache_serves_both_kinds_of_input_and_holds_nothing_else(sche
     assert snapshot(folder) == before
 
 
+@pytest.mark.parametrize("flags", [[], ["--scheme", "w4a16"]])
+def test_tp_builds_the_float32_products_of_row_parallel_layers(flags, tmp_path, monkeypatch):
+    config = {"hidden_size": 256, "num_attention_heads": 2, "intermediate_size": 768}
+    config["quantization_config"] = {"quant_method": "awq", "bits": 4, "group_size": 128}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    build("--model", tmp_path, *flags, "--tp", 2, "--arch", "sm_90a", "--max-m", 1)
+    monkeypatch.setenv("KGEN_NO_COMPILE", "1")
+    with mocked() as mock:
+        for k in (256, 768):
+            shard = random_weight("w4a16", 256, k, "cpu").shard(1, k // 2, k)
+            for out_dtype in (torch.float32, torch.bfloat16):
+                kgen.linear(normal(1, k // 2), shard, out_dtype=out_dtype)
+        assert len(mock.functions) == 4
+        with pytest.raises(kgen.CacheMissError):  # up is cut along N
+            kgen.linear(normal(1, 256), random_weight("w4a16", 384, 256, "cpu"), out_dtype=torch.float32)
+
+
 def test_a_dry_run_writes_nothing_and_a_second_run_compiles_nothing(folder, capsys):
     build(*SMALL, "--dry-run")
     *kernels, _ = capsys.readouterr().out.splitlines()
