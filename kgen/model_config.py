@@ -99,6 +99,11 @@ class ModelConfig:
             stored = jsonfile.read_object(beside)
         if not stored:
             raise ArgumentError(f"{self.path} has no quantization_config: name a format with --scheme")
+        if isinstance(stored, dict) and stored.get("quant_method") == "kgen":
+            raise ArgumentError(
+                f"{self.path} was saved by kgen, which keeps formats with the tensors: name each with "
+                "--scheme, or record a run with KGEN_RECORD and use --manifest"
+            )
         try:
             return method_of(stored)
         except KgenError as error:

@@ -38,7 +38,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--scheme", action="append", required=True, help="such as w4a16; repeatable")
     parser.add_argument("--shape", action="append", required=True, metavar="NxK", help="or ExNxK; repeatable")
     parser.add_argument(
-        "--m", action="append", type=int, help="tokens; repeatable (default: ten from 1 to 4096)"
+        "--m",
+        action="append",
+        type=int,
+        help="tokens, or a stack's rows; repeatable (default: ten from 1 to 4096, "
+        "or for a stack 8 and nine from E to 1024 E)",
     )
     parser.add_argument("--dtype", default="bf16", help="bf16 or fp16; the table serves both")
     parser.add_argument("--table", type=Path, default=Path("kgen-table.json"), help="written or extended")

@@ -139,6 +139,7 @@ def test_a_head_size_of_its_own_is_followed(saved):
         (LLAMA, "no quantization_config.*--scheme"),
         (LLAMA | {"quantization_config": {"quant_method": "hqq"}}, "'hqq'.*--scheme"),
         (LLAMA | {"quantization_config": {"quant_method": "gptq"}}, "has no 'bits'"),
+        (LLAMA | {"quantization_config": {"quant_method": "kgen"}}, "saved by kgen.*--scheme.*--manifest"),
         ([LLAMA], "must hold a JSON object"),
         (b"version https://git-lfs", "not valid JSON"),
     ],
