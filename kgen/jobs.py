@@ -38,7 +38,6 @@ class Result:
     was_cached: bool = False
     registers: int = 0
     spill_bytes: int = 0
-    stack_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,7 @@ class _Target:
         found = cache.find(entry.key_of(program), nvrtc.usable_majors(self.driver_version), [self.folder])
         if found is None:
             return None
-        return Result(program, None, was_cached, found.registers, found.spill_bytes, found.stack_bytes)
+        return Result(program, None, was_cached, found.registers, found.spill_bytes)
 
 
 def compile_all(

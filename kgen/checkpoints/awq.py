@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING
 
 from kgen.checkpoints.method import Layout, Method
 from kgen.checkpoints.settings import HEAD, Settings, grouped_format, is_listed
@@ -22,8 +22,6 @@ _NIBBLE_OF_COLUMN = [0, 4, 1, 5, 2, 6, 3, 7]
 @dataclass(frozen=True)
 class AwqLayout(Layout):
     group_size: int | None
-
-    names: ClassVar = ("qweight", "qzeros", "scales")
 
     def weight(self, stored: Stored) -> Weight:
         words = stored.take("qweight", "int32", None, None)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING
 
 from kgen.checkpoints.method import Layout, Method
 from kgen.checkpoints.settings import HEAD, Settings, is_listed
@@ -23,8 +23,6 @@ class BitnetLayout(Layout):
     scale_divides: bool  # "bitlinear"; "autobitlinear" multiplies
     online: bool
     rms_norm_eps: float | None
-
-    names: ClassVar = ("weight", "weight_scale", "rms_norm.weight")
 
     @property
     def norm_eps(self) -> float | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING
 
 from kgen.checkpoints.method import Layout, Method
 from kgen.errors import ArgumentError
@@ -17,8 +17,6 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class TiledLayout(Layout):
-    names: ClassVar = ("weight", "weight_scale")
-
     def weight(self, stored: Stored) -> Weight:
         if not (stored.holds("weight", "int8") and "weight_scale" in stored):
             raise ArgumentError(

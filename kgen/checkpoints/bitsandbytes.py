@@ -6,7 +6,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import gcd
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING
 
 from kgen.checkpoints.method import Layout, Method
 from kgen.checkpoints.settings import HEAD, Settings, is_listed
@@ -25,11 +25,6 @@ _STATE = "weight.quant_state.bitsandbytes__"
 
 @dataclass(frozen=True)
 class BitsandbytesLayout(Layout):
-    names: ClassVar = (
-        *("weight", "weight.quant_map", "weight.absmax", "weight.nested_absmax", "weight.nested_quant_map"),
-        *(_STATE + kind for kind in _KINDS),
-    )
-
     def weight(self, stored: Stored) -> Weight:
         state = self._state(stored)
         state.choice("quant_type", [self.format.scheme])

@@ -19,10 +19,6 @@ if TYPE_CHECKING:
     from kgen.weight import Weight
 
 _FIRST_DENSE_VERSION = (0, 18)  # before it, no 3-bit code crossed a word
-_NAMES = (
-    *("weight", "weight_packed", "weight_shape", "weight_scale", "weight_zero_point", "weight_g_idx"),
-    *("weight_global_scale", "input_scale", "input_zero_point", "input_global_scale"),
-)
 
 
 @dataclass(frozen=True)
@@ -34,7 +30,6 @@ class IntegerLayout(Layout):
     act_order: bool
     static: bool
 
-    names: ClassVar = _NAMES
     scales_in_model_type: ClassVar = True
 
     @property
@@ -109,8 +104,6 @@ class IntegerLayout(Layout):
 class FloatLayout(Layout):
     static: bool
 
-    names: ClassVar = _NAMES
-
     def weight(self, stored: Stored) -> Weight:
         codes = stored.take("weight", "e4m3", None, None)
         if self.format.weight_scale == "tensor":
@@ -127,8 +120,6 @@ class FloatLayout(Layout):
 @dataclass(frozen=True)
 class Float4Layout(Layout):
     act_order: bool
-
-    names: ClassVar = _NAMES
 
     @property
     def reorders(self) -> bool:

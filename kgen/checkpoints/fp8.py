@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING
 
 from kgen.checkpoints.method import Layout, Method
 from kgen.checkpoints.settings import HEAD, Settings, is_listed
@@ -18,8 +18,6 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Fp8Layout(Layout):
     static: bool
-
-    names: ClassVar = ("weight", "weight_scale_inv", "weight_scale", "activation_scale", "input_scale")
 
     def weight(self, stored: Stored) -> Weight:
         codes = stored.take("weight", "e4m3", None, None)

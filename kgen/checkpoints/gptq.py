@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING
 
 from kgen.checkpoints.method import Layout, Method
 from kgen.checkpoints.settings import HEAD, Settings, grouped_format, is_listed
@@ -25,8 +25,6 @@ class GptqLayout(Layout):
     group_size: int | None
     act_order: bool | None  # None where the config does not say
     one_less: str | None  # what version 1 took 1 from: each "field", or the whole "word", with borrows
-
-    names: ClassVar = ("qweight", "qzeros", "scales", "g_idx")
 
     @classmethod
     def of(cls, settings: Settings) -> GptqLayout:

@@ -22,7 +22,6 @@ class Layout(ABC):
 
     format: Format
 
-    names: ClassVar[tuple[str, ...]]  # every tensor that such a layer may have, apart from its bias
     scales_in_model_type: ClassVar = False  # which may be float32
 
     @abstractmethod

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 from kgen.checkpoints.method import Layout, Method
 from kgen.checkpoints.settings import Settings, is_listed
@@ -27,8 +27,6 @@ class OrbitLayout(Layout):
     weight_bits: int | None  # None if layers differ
     activation_bits: int
     seed: int
-
-    names: ClassVar = ("packed_weight_indices", "row_norms")
 
     def weight(self, stored: Stored) -> Weight:
         stream, norms = (

@@ -29,17 +29,6 @@ class Reader:
     def __init__(self, config: object) -> None:
         self._method = method_of(config)
 
-    @property
-    def tensor_names(self) -> tuple[str, ...]:
-        """Every name that may follow a layer's prefix."""
-        names = (name for layout in self._method.layouts for name in layout.names)
-        return tuple(dict.fromkeys([*names, "weight", "bias"]))
-
-    def quantizes(self, name: str, classes: Sequence[str] = _LINEAR) -> bool:
-        """What the config says. Writers also leave layers that it does not list, so `load` decides."""
-        with naming_layer(name):
-            return self._method.layout(name, classes) is not None
-
     def load(
         self,
         name: str,

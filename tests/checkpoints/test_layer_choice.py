@@ -43,8 +43,8 @@ SIZES = {"hidden_size": 384, "intermediate_size": 1200, "num_attention_heads": 6
     ],
 )
 def test_ignore_lists(fixtures, name, changes, expected):
-    reader = Reader(changed(opened(fixtures, name).config, changes))
-    assert list(filter(reader.quantizes, LAYERS)) == expected
+    method = method_of(changed(opened(fixtures, name).config, changes))
+    assert [layer for layer in LAYERS if method.layout(layer, ["Linear"])] == expected
 
 
 def test_gptq_overrides_need_the_layers_name(fixtures):
@@ -64,7 +64,7 @@ def test_the_closest_config_group_wins(fixtures):
     assert [method_of(config).layout(name, ["Linear"]).format.bits for name in LAYERS[:3]] == [8, 4, 2]
     config["config_groups"]["rival"] = changed(group, {"targets": ["re:.*gate_proj"]})
     with pytest.raises(kgen.KgenError, match=f"layer {GATE}: several config_groups"):
-        Reader(config).quantizes(GATE)
+        Reader(config).load(GATE, {})
 
 
 def test_a_float_layer_is_left_alone_unless_the_config_lists_every_one(fixtures):
@@ -73,7 +73,7 @@ def test_a_float_layer_is_left_alone_unless_the_config_lists_every_one(fixtures)
         assert Reader(opened(fixtures, name).config).load(ROUTER, floats) is None
     file = opened(fixtures, "ct_fp8_channel")
     reader = Reader(file.config)
-    assert reader.load("lm_head", floats) is None and set(file.tensors) < set(reader.tensor_names)
+    assert reader.load("lm_head", floats) is None
     with pytest.raises(kgen.KgenError, match="weight must be torch.float8_e4m3fn"):
         reader.load(ROUTER, floats)
     with pytest.raises(kgen.KgenError, match="layer lm_head: the config leaves it unquantized"):
