@@ -9,12 +9,13 @@ from dataclasses import fields
 import torch
 
 from kgen import stacking
+from kgen.bit_stream import from_bit_stream, to_bit_stream
 from kgen.checks import checked_tensor
 from kgen.codes import checked_layer, with_fitting_scale_bits
 from kgen.errors import ArgumentError, ArgumentTypeError
 from kgen.formats import MAX_K, MAX_N, Format, ceil_div, checked_experts, checked_size, scheme_of
 from kgen.microscales import from_bytes, to_bytes
-from kgen.plain import Coding, PlainLayer, code_dtype, in_groups, row_chunks, scales_shape
+from kgen.plain import Coding, PlainLayer, code_dtype, row_chunks, scales_shape
 
 VERSION = 1
 _OPTIONAL = ("g_idx", "input_scale", "levels", "global_scale")
@@ -137,26 +138,3 @@ def _entries(
         entries["signs"] = (torch.int8, (k,))
         entries["boundaries"] = (torch.float32, (15,))
     return entries
-
-
-def to_bit_stream(codes: torch.Tensor, bits: int) -> torch.Tensor:
-    """uint8 [rows, K] to uint8 [rows, ceil(K * bits / 8)], lowest bit first."""
-    eights = in_groups(codes & ((1 << bits) - 1), 8)  # eight codes fill `bits` bytes
-    stream = eights.new_zeros((*eights.shape[:-1], bits))
-    for i in range(8):
-        byte, shift = divmod(i * bits, 8)
-        stream[..., byte] |= eights[..., i] << shift
-        if shift + bits > 8:
-            stream[..., byte + 1] |= eights[..., i] >> (8 - shift)
-    return stream.flatten(1)[:, : ceil_div(codes.shape[1] * bits, 8)]
-
-
-def from_bit_stream(stream: torch.Tensor, bits: int, k: int) -> torch.Tensor:
-    runs = in_groups(stream, bits)
-    eights = runs.new_empty((*runs.shape[:-1], 8))
-    for i in range(8):
-        byte, shift = divmod(i * bits, 8)
-        eights[..., i] = runs[..., byte] >> shift
-        if shift + bits > 8:
-            eights[..., i] |= runs[..., byte + 1] << (8 - shift)
-    return eights.flatten(1)[:, :k] & ((1 << bits) - 1)

@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kgen import packing, plain, saved
+from kgen.bit_stream import to_bit_stream
 from kgen.formats import Format, round_up, scheme_of
 from tests.layers import DEFAULTS, formats, random_layer, same_layer
 
@@ -77,7 +78,7 @@ def test_load_undoes_save(format, n, k):
 @given(st.sampled_from([2, 3, 4, 8]), st.lists(st.integers(0, 255), min_size=1, max_size=40))
 def test_saved_codes_are_a_little_endian_bit_stream(bits, values):
     codes = [value >> 8 - bits for value in values]
-    stream = saved.to_bit_stream(torch.tensor([codes], dtype=torch.uint8), bits)
+    stream = to_bit_stream(torch.tensor([codes], dtype=torch.uint8), bits)
     number = sum(code << i * bits for i, code in enumerate(codes))
     assert bytes(stream[0].tolist()) == number.to_bytes((len(codes) * bits + 7) // 8, "little")
 

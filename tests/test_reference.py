@@ -12,10 +12,10 @@ from safetensors.torch import load_file
 
 import kgen
 from kgen import plain, reference
+from kgen.bit_stream import from_bit_stream
 from kgen.codebook import fit_int8, lloyd_max_levels
 from kgen.quantizers import quantize_plain
 from kgen.rotation import hadamard, seeded_rotation
-from kgen.saved import from_bit_stream
 from tests.layers import FORMATS, formats, random_layer, relative_error, same_layer, vector
 
 E4M3 = torch.float8_e4m3fn

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
+from kgen.bit_stream import from_words
 from kgen.checks import FLOATS, INTEGERS, check_range, checked_tensor, refuse_capture
 from kgen.codes import checked_layer, with_fitting_scale_bits
 from kgen.errors import ArgumentError, ArgumentTypeError
 from kgen.formats import MAX_K, MAX_N, Format, ceil_div, checked_size
 from kgen.microscales import UE8M0, powers_of_two
-from kgen.saved import from_bit_stream
 from kgen.weight import Weight
 
 _TYPES = {
@@ -119,12 +119,8 @@ class Stored:
             )
         return index
 
-    @staticmethod
-    def fields(words: torch.Tensor, bits: int, count: int) -> torch.Tensor:
-        """uint8 [rows, count], from a bit stream along each row."""
-        stream = words.contiguous().flatten().view(torch.uint8).view(len(words), -1)
-        return from_bit_stream(stream, bits, count)
-
+    # For the formats' modules, which import no torch.
+    fields = staticmethod(from_words)
     powers_of_two = staticmethod(powers_of_two)
 
     def weight(

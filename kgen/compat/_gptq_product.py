@@ -9,6 +9,7 @@ from functools import lru_cache
 import torch
 
 from kgen import reference
+from kgen.bit_stream import from_words
 from kgen.checks import checked_tensor
 from kgen.compat import _borrow
 from kgen.compat._specs import AddTermsSpec, RepackGptqSpec, SplitFloatsSpec, gptq_layer
@@ -18,7 +19,6 @@ from kgen.plain import PlainLayer
 from kgen.runtime import arguments, gemm
 from kgen.runtime.devices import GPUS
 from kgen.runtime.driver import Gpu
-from kgen.saved import from_bit_stream
 
 _REPACK = struct.Struct("Qqq Qqq Qqq QQ 5i4x")
 _SPLIT = struct.Struct("QqqQii")
@@ -89,14 +89,10 @@ def _plain(
     scales: torch.Tensor,
     zeros: torch.Tensor,
 ) -> PlainLayer:
-    def fields(words: torch.Tensor, count: int) -> torch.Tensor:
-        return from_bit_stream(
-            words.clone(memory_format=torch.contiguous_format).view(torch.uint8), bits, count
-        )
-
-    by_group = scales, fields(zeros, mat.shape[1]).to(torch.int16) + 1
+    by_group = scales, from_words(zeros, bits, mat.shape[1]).to(torch.int16) + 1
     scales, zeros = (values.repeat_interleave(repeats, 0)[: ceil_div(k, size or k)].T for values in by_group)
-    return PlainLayer(Format(f"w{bits}a16", group_size=size, scale_bits=32), fields(mat.T, k), scales, zeros)
+    format = Format(f"w{bits}a16", group_size=size, scale_bits=32)
+    return PlainLayer(format, from_words(mat.T, bits, k), scales, zeros)
 
 
 @lru_cache(maxsize=1024)

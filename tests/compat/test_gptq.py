@@ -2,9 +2,9 @@ import pytest
 import torch
 
 import kgen
+from kgen.bit_stream import to_bit_stream
 from kgen.compat import gptq
 from kgen.plain import in_groups
-from kgen.saved import to_bit_stream
 from tests.layers import integers, normal, relative_error, vector
 
 every_width = pytest.mark.parametrize("bits", [2, 3, 4, 8])
