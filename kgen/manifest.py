@@ -17,37 +17,20 @@ import jinja2
 
 from kgen import jsonfile
 from kgen.errors import ArgumentError, KgenError
-from kgen.formats import MAX_N, Format, changed_options, checked_size
+from kgen.formats import MAX_N, Format, checked_size
 from kgen.layer import FLOAT_BYTES, Layer
 from kgen.preparations import Helper
 from kgen.program import checked_arch
 from kgen.render import Renderable, render
 from kgen.spec import Spec, parse_tiling
+from kgen.spelling import parse_format, spell_format
 
 VERSION = 1
 
 # A layer, for all of its kernels; one GEMM that its caller chose; or one kernel that is not a GEMM.
 Need = Layer | Renderable
 
-_WORDS = {"true": True, "false": False, "none": None, "null": None}
 _TYPE_NAMES = (*FLOAT_BYTES, "int", "i64")  # the only text that a helper's fields may bring to a template
-
-
-def parse_format(text: str) -> Format:
-    """A format from its spelling on a command line: w4a16, or w4a16:group_size=64,symmetric=true."""
-    scheme, _, listed = text.lower().partition(":")
-    options: dict[str, Any] = {}
-    for pair in filter(str.strip, listed.split(",")):
-        name, equals, value = map(str.strip, pair.partition("="))
-        if not equals or name in (*options, "self", "scheme"):
-            raise ArgumentError(f"a scheme's options go once each, as in w4a16:group_size=64; got {text!r}")
-        options[name] = int(value) if re.fullmatch(r"-?[0-9]{1,9}", value) else _WORDS.get(value, value)
-    return Format(scheme.strip(), **options)
-
-
-def spell_format(format: Format) -> str:
-    options = ",".join(f"{name}={value}" for name, value in changed_options(format).items())
-    return f"{format.scheme}:{options.lower()}" if options else format.scheme
 
 
 def line_of(need: Need) -> str:

@@ -15,9 +15,9 @@ from kgen.checkpoints.settings import HEAD
 from kgen.errors import ArgumentError, KgenError
 from kgen.formats import MAX_N, Format, as_format, ceil_div, checked_size
 from kgen.grouping import cut_counts, fitting_format, gathered_width, needs_padding
+from kgen.spelling import Shape
 
 Config = Mapping[str, Any]
-Shape = tuple[int, ...]  # (N, K), or (E, N, K)
 Shapes = list[Shape]
 
 _NESTS = ("text_config", "llm_config", "language_config")  # where multimodal models keep their decoder

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import os
-import re
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -15,15 +14,16 @@ from pathlib import Path
 from kgen import jobs, manifest
 from kgen.commands import exit_status
 from kgen.errors import ArgumentError
-from kgen.formats import MAX_EXPERTS, MAX_M, Format, checked_size
+from kgen.formats import MAX_M, checked_size
 from kgen.layer import Layer
 from kgen.manifest import Need
-from kgen.model_config import ModelConfig, Packed, Shape, Shapes
+from kgen.model_config import ModelConfig, Packed, Shapes
 from kgen.preparations import GatherSpec
 from kgen.program import ARCHITECTURES, Program, arch_for, checked_arch
 from kgen.render import Renderable, render
 from kgen.runtime import probe, select
 from kgen.spec import Spec
+from kgen.spelling import layer_of, parse_format, parse_shape
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -50,19 +50,6 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def parse_shape(text: str) -> Shape:
-    sizes = re.split("[xX×*]", text)
-    if len(sizes) in (2, 3) and all(re.fullmatch(r"\s*[0-9]{1,12}\s*", size) for size in sizes):
-        return tuple(map(int, sizes))
-    raise ArgumentError(f"--shape must be NxK, such as 4096x14336, or ExNxK; got {text!r}")
-
-
-def layer_of(format: Format, shape: Shape, arch: str, dtype: str) -> Layer:
-    *experts, n, k = shape
-    count = checked_size("E", experts[0], 1, MAX_EXPERTS) if experts else 0
-    return Layer(format, n, k, arch, dtype, dtype, experts=count)
-
-
 def _check_combination(args: argparse.Namespace) -> None:
     if not (args.shape or args.model or args.manifest):
         raise ArgumentError("say what to build: --scheme with --shape, or --model, or --manifest")
@@ -75,7 +62,7 @@ def _check_combination(args: argparse.Namespace) -> None:
 
 
 def _layers(args: argparse.Namespace, archs: Sequence[str]) -> Iterator[Need]:
-    formats, shapes = list(map(manifest.parse_format, args.scheme)), list(map(parse_shape, args.shape))
+    formats, shapes = list(map(parse_format, args.scheme)), list(map(parse_shape, args.shape))
     tp = 1 if args.tp is None else checked_size("--tp", args.tp, 1, 1 << 16)
     models = [ModelConfig.read(Path(os.path.expanduser(path))) for path in args.model]
 

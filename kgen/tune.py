@@ -13,9 +13,8 @@ from pathlib import Path
 from kgen.commands import exit_status
 from kgen.formats import MAX_M, checked_size
 from kgen.layer import float_name
-from kgen.manifest import parse_format
-from kgen.prebuild import layer_of, parse_shape
 from kgen.space import anchors
+from kgen.spelling import layer_of, parse_format, parse_shape
 
 
 def _run(args: argparse.Namespace) -> int:

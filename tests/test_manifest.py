@@ -11,6 +11,7 @@ from kgen.formats import Format
 from kgen.layer import Layer
 from kgen.model_config import ModelConfig
 from kgen.preparations import QuantizeSpec, RotateSpec
+from kgen.spelling import spell_format
 from tests.sandbox import empty_cache
 
 LLAMA = {
@@ -167,7 +168,7 @@ def test_a_config_that_cannot_be_used_names_the_cause(saved, config, cause):
 def test_a_quantized_checkpoint_names_its_own_format(fixtures, saved, checkpoint, spelling):
     config = json.loads((fixtures / "checkpoints" / checkpoint / "config.json").read_text())
     formats = {weight.format for weight in ModelConfig.read(saved(LLAMA | config)).weights()}
-    assert list(map(manifest.spell_format, formats)) == [spelling]
+    assert list(map(spell_format, formats)) == [spelling]
 
 
 def test_prebuild_takes_a_models_shapes_format_and_further_shapes(saved, tmp_path, monkeypatch, capsys):

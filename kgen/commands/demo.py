@@ -12,9 +12,8 @@ import kgen
 from kgen.errors import ArgumentError
 from kgen.formats import MAX_M, ceil_div, checked_size
 from kgen.layer import Layer
-from kgen.manifest import parse_format, spell_format
-from kgen.prebuild import parse_shape
 from kgen.program import HOPPER
+from kgen.spelling import parse_format, parse_shape, spell_format
 
 _COLD_BYTES = 200 << 20  # well past any L2: in a model, other layers have evicted a weight by its next use
 

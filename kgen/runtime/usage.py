@@ -14,6 +14,7 @@ from kgen import manifest
 from kgen.errors import CacheMissError
 from kgen.layer import Layer
 from kgen.manifest import Need
+from kgen.spelling import spell_format
 
 _log = logging.getLogger("kgen")
 
@@ -35,7 +36,7 @@ def prebuild_command(need: Need) -> str:
         plain = Layer(need.format, need.n, need.k, need.arch, need.dtype, need.dtype, experts=need.experts)
         if need == plain:
             shape = f"--shape {need.shape_text} --dtype {need.dtype} --arch {need.arch}"
-            return f"{program} --scheme {shlex.quote(manifest.spell_format(need.format))} {shape}"
+            return f"{program} --scheme {shlex.quote(spell_format(need.format))} {shape}"
     return f"echo {shlex.quote(manifest.line_of(need))} | {program} --manifest /dev/stdin"
 
 
