@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from kgen.checkpoints.method import Layout, Method
-from kgen.checkpoints.settings import HEAD, Settings, grouped_format, is_listed
+from kgen.checkpoints.method import Layout, UniformMethod
+from kgen.checkpoints.settings import HEAD, Settings, grouped_format
 from kgen.formats import ceil_div
 
 if TYPE_CHECKING:
@@ -40,7 +39,7 @@ def _by_output(stored: Stored, words: torch.Tensor) -> torch.Tensor:
     return nibbles[..., _NIBBLE_OF_COLUMN].flatten(1).T.contiguous()
 
 
-class Awq(Method):
+class Awq(UniformMethod):
     def __init__(self, settings: Settings) -> None:
         settings.synonyms(["version", "format"], ["gemm"])
         if str(settings.values.get("backend")).lower().replace("_", "-") == "llm-awq":
@@ -48,6 +47,3 @@ class Awq(Method):
         bits, symmetric = settings.choice("bits", [4]), not settings.get("zero_point", bool, True)
         self.layouts = [AwqLayout(*grouped_format(settings, bits, symmetric))]
         self._skipped = settings.names("modules_to_not_convert") or [HEAD]
-
-    def layout(self, name: str, classes: Sequence[str]) -> Layout | None:
-        return None if is_listed(name, self._skipped) else self.layouts[0]

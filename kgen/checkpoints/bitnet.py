@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from kgen.checkpoints.method import Layout, Method
-from kgen.checkpoints.settings import HEAD, Settings, is_listed
+from kgen.checkpoints.method import Layout, UniformMethod
+from kgen.checkpoints.settings import HEAD, Settings
 from kgen.errors import ArgumentError
 from kgen.formats import Format
 
@@ -50,7 +49,7 @@ class BitnetLayout(Layout):
         return None if self.scale_divides or self.online else stored.scalar("weight_scale")
 
 
-class Bitnet(Method):
+class Bitnet(UniformMethod):
     def __init__(self, settings: Settings) -> None:
         divides = settings.choice("linear_class", ["bitlinear", "autobitlinear"], "bitlinear") == "bitlinear"
         online = settings.choice("quantization_mode", ["offline", "online"], "offline") == "online"
@@ -59,6 +58,3 @@ class Bitnet(Method):
         eps = settings.get("rms_norm_eps", float, 1e-6) if settings.get("use_rms_norm", bool, False) else None
         self.layouts = [BitnetLayout(Format("w2a8"), divides, online, eps)]
         self._skipped = [HEAD, *settings.names("modules_to_not_convert")]
-
-    def layout(self, name: str, classes: Sequence[str]) -> Layout | None:
-        return None if is_listed(name, self._skipped) else self.layouts[0]

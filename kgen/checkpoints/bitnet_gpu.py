@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from kgen.checkpoints.method import Layout, Method
+from kgen.checkpoints.method import Layout, UniformMethod
 from kgen.errors import ArgumentError
 from kgen.formats import Format
 
@@ -50,9 +49,6 @@ def _part_rows(scales: list[float], n: int, k: int) -> list[int]:
     )
 
 
-class BitnetGpu(Method):
+class BitnetGpu(UniformMethod):
     def __init__(self) -> None:
         self.layouts = [TiledLayout(Format("w2a8"))]
-
-    def layout(self, name: str, classes: Sequence[str]) -> Layout | None:
-        return self.layouts[0]

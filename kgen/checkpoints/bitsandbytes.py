@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
 from dataclasses import dataclass
 from math import gcd
 from typing import TYPE_CHECKING
 
-from kgen.checkpoints.method import Layout, Method
-from kgen.checkpoints.settings import HEAD, Settings, is_listed
+from kgen.checkpoints.method import Layout, UniformMethod
+from kgen.checkpoints.settings import HEAD, Settings
 from kgen.errors import ArgumentError
 from kgen.formats import MAX_K, MAX_N, Format, as_format, ceil_div, checked_size
 
@@ -70,12 +69,9 @@ def _absmax(stored: Stored, state: Settings, blocks: int) -> torch.Tensor:
     return levels[indices] * sizes.repeat_interleave(run)[:blocks] + state.get("nested_offset", float)
 
 
-class Bitsandbytes(Method):
+class Bitsandbytes(UniformMethod):
     def __init__(self, settings: Settings) -> None:
         for key in ("load_in_8bit", "_load_in_8bit"):
             settings.refuse(key, "kgen reads only the 4-bit files")
         self.layouts = [BitsandbytesLayout(Format(settings.choice("bnb_4bit_quant_type", _KINDS, "fp4")))]
         self._skipped = settings.names("llm_int8_skip_modules") or [HEAD]
-
-    def layout(self, name: str, classes: Sequence[str]) -> Layout | None:
-        return None if is_listed(name, self._skipped) else self.layouts[0]

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from kgen.checkpoints.method import Layout, Method
-from kgen.checkpoints.settings import HEAD, Settings, is_listed
+from kgen.checkpoints.method import Layout, UniformMethod
+from kgen.checkpoints.settings import HEAD, Settings
 from kgen.formats import FP8_BLOCK, Format, ceil_div
 
 if TYPE_CHECKING:
@@ -35,7 +34,7 @@ class Fp8Layout(Layout):
         return stored.weight(self.format, codes, scales, input_scale=input_scale)
 
 
-class Fp8(Method):
+class Fp8(UniformMethod):
     def __init__(self, settings: Settings) -> None:
         settings.choice("fmt", ["e4m3"], "e4m3")
         static = settings.choice("activation_scheme", ["dynamic", "static"], "dynamic") == "static"
@@ -50,6 +49,3 @@ class Fp8(Method):
         )
         self.layouts = [Fp8Layout(format, static)]
         self._skipped = settings.names("modules_to_not_convert") + settings.names("ignored_layers") or [HEAD]
-
-    def layout(self, name: str, classes: Sequence[str]) -> Layout | None:
-        return None if is_listed(name, self._skipped) else self.layouts[0]

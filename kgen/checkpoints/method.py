@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
+from kgen.checkpoints.settings import is_listed
 from kgen.formats import Format
 
 if TYPE_CHECKING:
@@ -60,3 +61,12 @@ class Method(ABC):
     @abstractmethod
     def layout(self, name: str, classes: Sequence[str]) -> Layout | None:
         """None if the config leaves this layer unquantized."""
+
+
+class UniformMethod(Method):
+    """One layout for every layer that the config does not list."""
+
+    _skipped: Sequence[str] = ()
+
+    def layout(self, name: str, classes: Sequence[str]) -> Layout | None:
+        return None if is_listed(name, self._skipped) else self.layouts[0]

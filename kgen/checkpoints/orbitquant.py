@@ -8,8 +8,8 @@ from importlib import import_module
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
-from kgen.checkpoints.method import Layout, Method
-from kgen.checkpoints.settings import Settings, is_listed
+from kgen.checkpoints.method import Layout, UniformMethod
+from kgen.checkpoints.settings import Settings
 from kgen.codebook import fit_int8, lloyd_max_levels
 from kgen.errors import ArgumentError
 from kgen.formats import MAX_K, Format, ceil_div, checked_size
@@ -74,7 +74,7 @@ class OrbitLayout(Layout):
         return checked_size("K", fitting[0][0], 2, MAX_K), fitting[0][1]
 
 
-class Orbitquant(Method):
+class Orbitquant(UniformMethod):
     def __init__(self, settings: Settings) -> None:
         settings.refuse("fused_layout", "kgen reads the plain layout")
         settings.choice("artifact_format_version", [1], 1)
@@ -95,6 +95,3 @@ class Orbitquant(Method):
         seed = checked_size("rotation_seed", seed, -(1 << 63), (1 << 64) - 1)
         self.layouts = [OrbitLayout(format, None if mixed else bits, activation_bits, seed)]
         self._skipped = settings.names("modules_to_not_convert")
-
-    def layout(self, name: str, classes: Sequence[str]) -> Layout | None:
-        return None if is_listed(name, self._skipped) else self.layouts[0]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from kgen.errors import ArgumentError, ArgumentTypeError
+from kgen.jsonfile import read_object
 
 
 def model_folder(path: str | os.PathLike[str], revision: str | None) -> Path:
@@ -30,16 +30,6 @@ def model_folder(path: str | os.PathLike[str], revision: str | None) -> Path:
         raise ArgumentError(
             f"path must be a folder or a model's name on the hub; got {os.fspath(path)!r} ({error})"
         ) from error
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise ArgumentError(f"{path} must be a JSON file; got {error}") from error
-    if not isinstance(content, dict):
-        raise ArgumentError(f"{path} must hold a JSON object; got {type(content).__name__}")
-    return content
 
 
 class TensorFiles:
@@ -87,7 +77,7 @@ def _weight_files(folder: Path) -> list[Path]:
 
 
 def _indexed(index: Path) -> list[Path]:
-    names = read_json(index).get("weight_map")
+    names = read_object(index).get("weight_map")
     if not isinstance(names, dict) or any(
         not isinstance(n, str) or Path(n).name != n for n in names.values()
     ):

@@ -14,9 +14,10 @@ from kgen.checkpoints.reader import Reader
 from kgen.checks import FLOATS, checked_float_type, checked_tensor
 from kgen.errors import ArgumentError, naming_layer
 from kgen.formats import Format, as_format
+from kgen.jsonfile import read_object
 from kgen.models import expert_files, skeleton, swap
 from kgen.models.experts import Experts, is_float_experts
-from kgen.models.files import TensorFiles, model_folder, read_json
+from kgen.models.files import TensorFiles, model_folder
 from kgen.models.fusion import join_siblings
 from kgen.models.normed import NormedLinear
 from kgen.models.saved_reader import NORM_EPS, SavedReader
@@ -84,7 +85,7 @@ def _reader(folder: Path, config: Any, format: Format | None) -> Reader | SavedR
     found = [vars(part).pop("quantization_config", None) for part in (config, config.get_text_config())]
     settings = found[0] or found[1]
     if not settings and (folder / "quantize_config.json").exists():
-        settings = read_json(folder / "quantize_config.json")
+        settings = read_object(folder / "quantize_config.json")
     if not settings:
         if format is None:
             raise ArgumentError(

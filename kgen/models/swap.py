@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
 import torch
 from tqdm import tqdm
 
+from kgen.checkpoints.settings import is_listed
 from kgen.errors import ArgumentError, ArgumentTypeError, naming_layer
 from kgen.formats import Format, as_format
 from kgen.models import hooks
@@ -100,23 +100,18 @@ def chosen_layers(model: torch.nn.Module, skip: str | Iterable[str], head: bool)
     for pattern in patterns:
         if not isinstance(pattern, str):
             raise ArgumentTypeError(f"skip must hold names of modules; got {pattern!r}")
-        if not any(_matches(name, pattern) for name, _ in modules):
+        if not any(is_listed(name, [pattern]) for name, _ in modules):
             raise ArgumentError(f"skip must name modules of the model; got {pattern!r}, which matches none")
     kept = None if head else _head(model)
     names: dict[int, list[str]] = {}
     for name, module in modules:
-        if is_quantizable(module) and module is not kept and not any(_matches(name, p) for p in patterns):
+        if is_quantizable(module) and module is not kept and not is_listed(name, patterns):
             names.setdefault(id(module), []).append(name)
     if not names:
         raise ArgumentError(
             f"model must contain a torch.nn.Linear that is not skipped; got {type(model).__name__} with none"
         )
     return list(names.values())
-
-
-def _matches(name: str, pattern: str) -> bool:
-    """Whether the pattern covers a run of whole components of the dotted name."""
-    return fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
 def quantized(name: str, module: Any, format: Format, device: torch.device | None) -> torch.nn.Module:
