@@ -26,12 +26,9 @@ class TiledLayout(Layout):
         n, k = len(packed), 4 * packed.shape[1]
         if n % 16 or k % 32:
             raise ArgumentError(f"weight must be whole tiles of 16 by 32; got N = {n} and K = {k}")
-        # A tile is [half of n][half of k][n % 8][k % 4][k % 16 // 4].
-        tiles = stored.fields(packed, 2, k).reshape(n // 16, k // 32, 2, 2, 8, 4, 4)
-        codes = tiles.permute(0, 2, 4, 1, 3, 6, 5).reshape(n, k).char() - 2
         rows = scales.long().new_tensor(_part_rows(scales.tolist(), n, k))
         by_row = scales[: len(rows)].repeat_interleave(rows)
-        return stored.weight(self.format, codes, by_row)
+        return stored.weight(self.format, stored.from_tiles(packed), by_row)
 
 
 def _part_rows(scales: list[float], n: int, k: int) -> list[int]:

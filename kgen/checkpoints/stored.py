@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from kgen.bit_stream import from_words
+from kgen.bitnet_tiles import from_tiles
 from kgen.checks import FLOATS, INTEGERS, check_range, checked_tensor, refuse_capture
 from kgen.codes import checked_layer, with_fitting_scale_bits
 from kgen.errors import ArgumentError, ArgumentTypeError
@@ -121,6 +122,7 @@ class Stored:
 
     # For the formats' modules, which import no torch.
     fields = staticmethod(from_words)
+    from_tiles = staticmethod(from_tiles)
     powers_of_two = staticmethod(powers_of_two)
 
     def weight(

@@ -1,4 +1,4 @@
-"""BitNet's W2A8 GPU kernel, and its weight layout: tiles of 16 rows by 32 weights."""
+"""BitNet's W2A8 GPU kernel, and the converter to its weight layout."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import torch
 
 from kgen import reference
 from kgen.activation import Activation
+from kgen.bitnet_tiles import from_tiles, to_tiles
 from kgen.checks import FLOATS, INTEGERS, check_range, checked_matrix, checked_tensor
 from kgen.compat import _borrow, _specs
 from kgen.errors import ArgumentError, ArgumentTypeError
@@ -22,10 +23,6 @@ from kgen.runtime.driver import Gpu
 __all__ = ["bitnet_int8xint2_linear", "convert_weight_int8_to_int2"]
 
 _INT8, _BYTES = (torch.int8,), (torch.int8, torch.uint8)
-_OFFSET = 2
-# A matrix splits as (row tile, row half, row in half, K tile, K half, pair of bits, byte). In memory the
-# axes come in this order.
-_STORED_ORDER = (0, 3, 1, 4, 2, 6, 5)
 
 
 def convert_weight_int8_to_int2(weight: torch.Tensor) -> torch.Tensor:
@@ -33,16 +30,7 @@ def convert_weight_int8_to_int2(weight: torch.Tensor) -> torch.Tensor:
     n, k = checked_matrix("weight", weight, INTEGERS, "N, K").shape
     _check_tiles("weight", n, k)
     check_range("weight", weight, -2, 1)
-    split = (weight + _OFFSET).to(torch.uint8).reshape(n // 16, 2, 8, k // 32, 2, 4, 4)
-    a, b, c, d = split.permute(_STORED_ORDER).unbind(-1)
-    return (a | b << 2 | c << 4 | d << 6).reshape(n, k // 4).contiguous().view(torch.int8)
-
-
-def _unpacked(packed: torch.Tensor) -> torch.Tensor:
-    n, k = packed.shape[0], 4 * packed.shape[1]
-    stored = packed.reshape(n // 16, k // 32, 2, 2, 8, 4)
-    pairs = torch.stack([stored >> shift & 3 for shift in (0, 2, 4, 6)], dim=-1)
-    return pairs.movedim(tuple(range(7)), _STORED_ORDER).reshape(n, k).to(torch.int8) - _OFFSET
+    return to_tiles(weight)
 
 
 def bitnet_int8xint2_linear(
@@ -78,7 +66,7 @@ def bitnet_int8xint2_linear(
 
     gpu = GPUS[device]
     if gpu is None:
-        layer = PlainLayer(Format("w2a8"), _unpacked(input1), torch.ones(n, dtype=torch.float32))
+        layer = PlainLayer(Format("w2a8"), from_tiles(input1), torch.ones(n, dtype=torch.float32))
         x = Activation(input0, torch.ones(tokens, dtype=torch.float32), layer.format, torch.float32)
         by_row = ws[: len(parts)].float().repeat_interleave(torch.tensor(parts))
         y = (reference.linear(x, layer) / s.float().reshape(*tokens, 1) * by_row).detach()
