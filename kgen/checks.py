@@ -42,6 +42,17 @@ def checked_matrix(name: str, value: object, dtypes: Sequence[torch.dtype], axes
     return matrix
 
 
+def checked_output(
+    name: str, value: object, dtypes: Sequence[torch.dtype], shape: Sequence[int], device: torch.device
+) -> torch.Tensor:
+    out = checked_tensor(name, value, dtypes, shape, device)
+    if not out.is_contiguous() and torch._debug_has_internal_overlap(out) == 1:
+        raise ArgumentError(f"{name} must not repeat its elements; got strides {list(out.stride())}")
+    if out.requires_grad and torch.is_grad_enabled():
+        raise ArgumentError(f"{name} must not require grad, since autograd would not see it change")
+    return out
+
+
 def checked_float_type(name: str, dtype: object) -> torch.dtype:
     if not isinstance(dtype, torch.dtype) or dtype not in FLOATS:
         raise ArgumentTypeError(f"{name} must be {either(FLOATS)}; got {dtype!r}")

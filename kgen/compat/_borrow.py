@@ -62,15 +62,6 @@ def checked_scales(name: str, value: object, shape: tuple[int, ...], device: tor
     raise ArgumentError(f"{name} must have shape {list(shape)} or hold one value; got {list(given)}")
 
 
-def checked_output(
-    name: str, value: object, dtypes: Sequence[torch.dtype], shape: tuple[int, ...], device: torch.device
-) -> torch.Tensor:
-    out = checked_tensor(name, value, dtypes, shape, device)
-    if not out.is_contiguous() and torch._debug_has_internal_overlap(out) == 1:
-        raise ArgumentError(f"{name} must not repeat its elements; got strides {list(out.stride())}")
-    return out
-
-
 def checked_float32(name: str, value: Any) -> float:
     """The number, rounded to float32."""
     if type(value) is not float and not _is_number(value):

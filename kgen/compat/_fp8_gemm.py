@@ -8,7 +8,7 @@ import torch
 
 from kgen import reference
 from kgen.activation import Activation
-from kgen.checks import FLOATS, checked_tensor
+from kgen.checks import FLOATS, checked_output, checked_tensor
 from kgen.compat import _borrow
 from kgen.errors import ArgumentError, ArgumentTypeError
 from kgen.formats import FP8_BLOCK, MAX_M, Format, ceil_div, checked_experts, checked_size
@@ -116,7 +116,7 @@ def _checked(a: Pair, b: Pair, d: torch.Tensor, grouped: bool) -> _Product:
     blocks = (*experts, ceil_div(n, FP8_BLOCK))
     _scale_rows("a[1]", x_scales, k, device, tokens)
     scale_rows = FP8_BLOCK if _scale_rows("b[1]", w_scales, k, device, blocks, (*experts, n)) == blocks else 1
-    _borrow.checked_output("d", d, FLOATS, (*tokens, n), device)
+    checked_output("d", d, FLOATS, (*tokens, n), device)
     return _Product(x, x_scales, w, w_scales, d, scale_rows)
 
 

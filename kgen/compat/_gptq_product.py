@@ -10,7 +10,7 @@ import torch
 
 from kgen import reference
 from kgen.bit_stream import from_words
-from kgen.checks import checked_tensor
+from kgen.checks import checked_output, checked_tensor
 from kgen.compat import _borrow
 from kgen.compat._specs import AddTermsSpec, RepackGptqSpec, SplitFloatsSpec, gptq_layer
 from kgen.errors import ArgumentError
@@ -49,7 +49,7 @@ def add_product(
         raise ArgumentError(f"mat must have shape {expected} for {bits} bits and K = {k}; got {list(shape)}")
     n = shape[1]
     _borrow.check_channels("mat", n)
-    _borrow.checked_output("mul", mul, _FLOAT32, (*vec.shape[:-1], n), device)
+    checked_output("mul", mul, _FLOAT32, (*vec.shape[:-1], n), device)
     groupsize = _checked_groupsize(groupsize, k)
     groups = ceil_div(k, groupsize)
     if checked_tensor("scales", scales, _FLOAT32, None, device).shape == (n,) and groups == 1:

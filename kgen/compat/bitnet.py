@@ -10,7 +10,7 @@ import torch
 from kgen import reference
 from kgen.activation import Activation
 from kgen.bitnet_tiles import from_tiles, to_tiles
-from kgen.checks import FLOATS, INTEGERS, check_range, checked_matrix, checked_tensor
+from kgen.checks import FLOATS, INTEGERS, check_range, checked_matrix, checked_output, checked_tensor
 from kgen.compat import _borrow, _specs
 from kgen.errors import ArgumentError, ArgumentTypeError
 from kgen.formats import Format, checked_size
@@ -62,7 +62,7 @@ def bitnet_int8xint2_linear(
         raise ArgumentError(f"ws must hold a scale for each of the parts {list(parts)}; got {ws.numel()}")
     out_dtype = torch.bfloat16
     if ret is not None:
-        out_dtype = _borrow.checked_output("ret", ret, FLOATS, (*tokens, n), device).dtype
+        out_dtype = checked_output("ret", ret, FLOATS, (*tokens, n), device).dtype
 
     gpu = GPUS[device]
     if gpu is None:

@@ -10,7 +10,7 @@ import torch
 
 from kgen import reference
 from kgen.activation import Activation
-from kgen.checks import FLOATS, checked_matrix, checked_tensor
+from kgen.checks import FLOATS, checked_matrix, checked_output, checked_tensor
 from kgen.errors import ArgumentError, ArgumentTypeError
 from kgen.formats import MAX_M, Format, hadamard_size, scheme_of
 from kgen.layer import Layer, float_name
@@ -102,8 +102,12 @@ class Binding:
         if scales is None:
             self._checked_floats(values)
         if out is not None:
-            _check_out(
-                out, FLOATS if out_dtype is None else [out_dtype], (*values.shape[:-1], self._n), self._device
+            checked_output(
+                "out",
+                out,
+                FLOATS if out_dtype is None else [out_dtype],
+                (*values.shape[:-1], self._n),
+                self._device,
             )
             out_dtype = out.dtype
         elif out_dtype is None:
@@ -220,7 +224,9 @@ class ExpertBinding(Binding):
         if bias is not None:
             checked_tensor("bias", bias, FLOATS, (self._experts, self._n), self._device)
         if out is not None:
-            _check_out(out, FLOATS if out_dtype is None else [out_dtype], (m, self._n), self._device)
+            checked_output(
+                "out", out, FLOATS if out_dtype is None else [out_dtype], (m, self._n), self._device
+            )
         out_dtype = out.dtype if out is not None else out_dtype or dtype
         if self.gpu is None or m == 0:
             y = values.new_zeros((m, self._n), dtype=out_dtype) if out is None else out.clone()
@@ -257,16 +263,3 @@ def check_rotation(x: Activation, w: Weight) -> None:
 
 def _activation_kind(format: Format) -> tuple[object, ...]:
     return scheme_of(format).activation, format.options.get("activation_scale")
-
-
-def _check_out(
-    out: object,
-    dtypes: list[torch.dtype] | tuple[torch.dtype, ...],
-    shape: tuple[int, ...],
-    device: torch.device,
-) -> None:
-    checked = checked_tensor("out", out, dtypes, shape, device)
-    if not checked.is_contiguous() and torch._debug_has_internal_overlap(checked) == 1:
-        raise ArgumentError(f"out must not repeat its elements; got strides {list(checked.stride())}")
-    if checked.requires_grad and torch.is_grad_enabled():
-        raise ArgumentError("out must not require grad, since autograd would not see it change")

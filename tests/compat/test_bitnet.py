@@ -93,3 +93,15 @@ def test_bad_arguments_are_named(changes, message):
 def test_weights_beyond_two_bits_are_refused():
     with pytest.raises(kgen.KgenError, match="weight must be from -2 to 1"):
         convert_weight_int8_to_int2(integers(-1, 3, 16, 32))
+
+
+def test_an_output_that_autograd_watches_is_refused(anywhere):
+    weight, x = integers(-2, 2, 16, 32, device=anywhere), integers(-128, 128, 1, 32, device=anywhere)
+    one, ret = torch.ones(1, device=anywhere), torch.zeros(1, 16, device=anywhere, requires_grad=True)
+    arguments = x, convert_weight_int8_to_int2(weight), one, one, ret
+    with pytest.raises(kgen.KgenError, match="ret must not require grad"):
+        bitnet_int8xint2_linear(*arguments, parts=[16])
+    assert not ret.any()
+    with torch.no_grad():
+        bitnet_int8xint2_linear(*arguments, parts=[16])
+    assert torch.equal(ret, expected_product(x, weight, one, one, [16]))
