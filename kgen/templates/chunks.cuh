@@ -19,11 +19,6 @@ template <class T> DEVICE T from_bits(u32 bits) {
   memcpy(&value, &bits, sizeof(T));
   return value;
 }
-template <class T> DEVICE u32 to_bits(T value) {
-  u32 bits = 0;
-  memcpy(&bits, &value, sizeof(T));
-  return bits;
-}
 
 // Eight floats of type T from position `k` of a row of LENGTH, with zeros past its end.
 template <class T, int LENGTH> struct Octet {

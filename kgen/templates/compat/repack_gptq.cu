@@ -1,6 +1,6 @@
 {% include "prelude.cuh" %}
 
-// Turns GPTQ's tensors into kgen's own layout (see kgen/packing.py), with 32-bit scales.
+// Turns GPTQ's tensors into kgen's own layout (see kgen/packing/), with 32-bit scales.
 //
 // Four lanes share one block of one output channel. Lane t makes bytes 16 t to 16 t + 15 of each segment,
 // which hold codes 8 t to 8 t + 7 of each field. So reads and writes both cover whole sectors.
