@@ -1,7 +1,7 @@
 """Time the drop-ins on their originals' shapes, each beside what it is judged against.
 
-The BitNet and GPTQ kernels have no adapter, so their times come from CSV files recorded on the same kind
-of card, in run.py's format. DeepGEMM's packing is timed here if it imports. Exits with 1 on any miss.
+The BitNet and GPTQ kernels have no adapter: name the results/*-originals.csv of this kind of card for their
+times. DeepGEMM's packing is timed here if it imports. OrbitQuant is in run.py. Exits with 1 on any miss.
 """
 
 from __future__ import annotations

@@ -157,7 +157,16 @@ def w4a4_calls(case: Case, copies: int, paths: dict[str, Callable[..., torch.Ten
     sizes = {"activation_scale": 0.03, "weight_scale": 0.04, "out_features": n, "in_features": k}
     weights = [nibbles(n * k // 2) for _ in range(copies)]
     for name, path in paths.items():
-        yield name, [partial(path, x, w, *rest, **sizes) for w in weights]
+        calls: list[Call] = [partial(path, x, w, *rest, **sizes) for w in weights]
+        if name.startswith("kgen"):
+            rows = decoded(x, codes) * rest[0][:, None]
+            columns = decoded(weights[0].view(n, -1), codes.flip(0)) * rest[1][:, None]
+            checked(calls[:1], rows @ columns.T * (0.03 * 0.04), 0.004)
+        yield name, calls
+
+
+def decoded(packed: torch.Tensor, codebook: torch.Tensor) -> torch.Tensor:
+    return codebook.float()[torch.stack((packed & 15, packed >> 4), -1).flatten(1).int()]
 
 
 @lru_cache(maxsize=1)
