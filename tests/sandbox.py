@@ -11,7 +11,7 @@ from kgen.program import Program
 from kgen.runtime import cache, nvrtc
 
 ROOT = Path(__file__).parents[1]
-SETTINGS = ("KGEN_NO_COMPILE", "KGEN_NVRTC", "KGEN_READONLY_CACHES", "KGEN_RECORD")
+SETTINGS = ("KGEN_DEPENDENT_LAUNCH", "KGEN_NO_COMPILE", "KGEN_NVRTC", "KGEN_READONLY_CACHES", "KGEN_RECORD")
 
 needs_both_compilers = pytest.mark.skipif(
     set(nvrtc.installed()) != {12, 13}, reason="needs the wheels of NVRTC 12 and 13"

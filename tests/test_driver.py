@@ -40,6 +40,20 @@ def test_each_card_loads_its_own_kernel_and_the_current_card_stays_current():
     assert len(mock.functions) == 2
 
 
+@pytest.mark.parametrize(("value", "dependent"), [("", True), ("1", True), ("0", False), (" Off", False)])
+def test_dependent_launch_can_be_switched_off(value, dependent, monkeypatch):
+    monkeypatch.setenv("KGEN_DEPENDENT_LAUNCH", value)
+    with mocked() as mock:
+        Gpu(0, lambda: 0).load(tiny(arch="sm_90a"))(1, 1, WORD)
+    assert [each.dependent for each in mock.launches] == [dependent]
+
+
+def test_an_unclear_switch_is_named(monkeypatch):
+    monkeypatch.setenv("KGEN_DEPENDENT_LAUNCH", "maybe")
+    with mocked(), pytest.raises(kgen.KgenError, match="KGEN_DEPENDENT_LAUNCH must be 0 or 1; got 'maybe'"):
+        Gpu(0, lambda: 0).load(tiny(arch="sm_90a"))
+
+
 def test_threads_without_a_context_launch_their_own_arguments_on_their_own_streams():
     own, together = threading.local(), threading.Barrier(8)
 

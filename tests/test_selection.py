@@ -9,7 +9,7 @@ import pytest
 import kgen
 from kgen import space
 from kgen.layer import Layer
-from kgen.runtime import select, tables
+from kgen.runtime import cost, select, tables
 
 LAYER = Layer(kgen.Format("w8a8"), 1000, 2048, "sm_90a")
 KEY, FLOATS_KEY = tables.key_of(LAYER, False), tables.key_of(LAYER, True)
@@ -66,6 +66,15 @@ def test_tuned_points_displace_the_cost_models(use):
     points = 1, 2, 3, 4, 100, 16384
     use({KEY: {m: slowest(m).tiling for m in points}})
     assert [chosen(m) for m in points] == [slowest(m) for m in points]
+
+
+def test_an_anchor_that_was_not_measured_may_run_on_a_smaller_tile():
+    """Or the token after it would, and take half the time."""
+    layer = Layer(kgen.Format("w4a16"), 32, 4096, "sm_90a")
+    menu = select.menu(layer, False)
+    for m in space.ANCHORS[:-1]:
+        at, past = (cost.estimate(menu.choose(each, SMS), each, SMS) for each in (m, m + 1))
+        assert at < 1.15 * past
 
 
 def test_an_earlier_table_wins_for_both_kinds_of_input(use):

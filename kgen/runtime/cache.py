@@ -9,9 +9,10 @@ from concurrent import futures
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from kgen.errors import ArgumentError, CacheMissError
+from kgen.errors import CacheMissError
 from kgen.program import Program
 from kgen.runtime import entry, nvrtc
+from kgen.runtime.environment import switch
 from kgen.runtime.nvrtc import Compiled
 
 _PATIENCE_SECONDS = 15.0  # a kernel compiles in about one, so a holder this slow is stuck
@@ -42,10 +43,7 @@ def folders() -> list[Path]:
 
 
 def compiling_allowed() -> bool:
-    value = os.environ.get("KGEN_NO_COMPILE", "").strip().lower()
-    if value not in ("", "0", "false", "no", "off", "1", "true", "yes", "on"):
-        raise ArgumentError(f"KGEN_NO_COMPILE must be 0 or 1; got {value!r}")
-    return value in ("", "0", "false", "no", "off")
+    return not switch("KGEN_NO_COMPILE", False)
 
 
 def cubin(program: Program, driver_version: int | None = None) -> bytes:

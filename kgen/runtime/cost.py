@@ -66,7 +66,7 @@ def counts(spec: Spec, m: int, sms: int) -> tuple[Counts, Counts]:
         "paced": late * (tensor + decode) * blocks / usable,  # two of its blocks may yet share an SM
         "doubled": (tensor + decode) * (resident > 1 and spec.cluster > 1 and 0.9 * usable < blocks < sms),
         "occupied": min(blocks / slots, 1.0),
-        "split_lines": share * token_bytes / 80e3 * (layer.operand_row_bytes % 128 != 0),
+        "split_lines": share * token_bytes / pair / 80e3 * (layer.operand_row_bytes % 128 != 0),
         "work": share * (tensor + decode),
         "token_traffic": blocks * token_bytes / pair / 6e6,
         "expansion": float(layer.preparation == "expand" and not spec.fused),

@@ -16,6 +16,7 @@ from cuda.bindings import driver as cuda
 from kgen.errors import DeviceError
 from kgen.program import Program, arch_for, capability
 from kgen.runtime import cache
+from kgen.runtime.environment import switch
 
 Launch = Callable[[int, int, bytes], None]  # blocks along x, blocks along y, the argument struct
 
@@ -111,7 +112,7 @@ class Gpu:
         """A function that launches `program` on this card's current stream."""
         function, context = self._function(program), int(self._context)
         threads, shared_bytes = program.threads, program.shared_bytes
-        attributes = int(capability(self.arch) >= 90)  # dependent launch, where the card has it
+        attributes = int(switch("KGEN_DEPENDENT_LAUNCH", True) and capability(self.arch) >= 90)
         buffers, current_stream, fill = self._buffers, self._current_stream, _CONFIG.pack_into
 
         def launch(blocks_x: int, blocks_y: int, packed: bytes) -> None:

@@ -40,11 +40,12 @@ class Menu:
         self._layer, self._floats = layer, floats
         tuned = {m: parse_tiling(layer, tiling) for m, tiling in tables.points(layer, floats).items()}
         self._specs = {m: spec for m, spec in tuned.items() if spec and (floats or not takes_floats(spec))}
-        anchors = sorted({*self._specs, *space.anchors(layer)})
+        self._measured = set(self._specs)
+        anchors = sorted({*self._measured, *space.anchors(layer)})
         while len(anchors) > len(space.ANCHORS):
             gaps = {m: above / below for below, m, above in zip(anchors, anchors[1:], anchors[2:])}
             # Measured anchors are the last to go, unless that leaves a long run of M with no kernel near it.
-            anchors.remove(min(gaps, key=lambda m: (gaps[m] > _WIDEST_GAP, m in self._specs, gaps[m])))
+            anchors.remove(min(gaps, key=lambda m: (gaps[m] > _WIDEST_GAP, m in self._measured, gaps[m])))
         self._anchors = anchors
 
     def _at(self, anchor: int) -> Spec:
@@ -54,8 +55,9 @@ class Menu:
 
     def choose(self, m: int, sms: int) -> Spec:
         above = min(bisect_left(self._anchors, m), len(self._anchors) - 1)
-        if above == 0 or self._anchors[above] <= m:
-            return self._at(self._anchors[above])
+        anchor = self._anchors[above]
+        if anchor < m or (anchor == m and m in self._measured):
+            return self._at(anchor)
         # A smaller tile often fits the card's waves better, so two anchors below are tried.
         neighbours = map(self._at, reversed(self._anchors[max(0, above - 2) : above + 1]))
         return min(neighbours, key=lambda spec: estimate(spec, m, sms))

@@ -127,7 +127,7 @@ class _Wgmma(GemmSpec):
             + 8 * self.channels
             + self.layer.schedule_bytes
             + self.layer.scheme.decoder_bytes
-            + 80
+            + 112
         )
 
     @property

@@ -40,15 +40,16 @@ DEVICE void consume(const Params& p, Shared& s, int warp) {
   if (BORROWED) ptx::wait_for_inputs();
   Mainloop mainloop(p, s, warp);
   const Finish finish(p);
+  Walk walk(p, s);
+  Tile tile = walk.tile();
   ptx::wait_for_inputs();
-  Cursor<1> factors;
-  for (Walk walk(p, s); walk.more(); walk.next()) {
+  for (Cursor<1> factors; walk.more(); walk.next(), factors.advance()) {
     Sums sums = {};
-    mainloop.run(sums, walk);
+    mainloop.run(sums, walk, tile);
     ptx::wait(s.factor_ring.full[0], factors.phase);
-    Epilogue(p, s, finish, warp).store(sums, walk.tile());
+    Epilogue(p, s, finish, warp).store(sums, s.tile);
+    tile = s.next_tile;
     ptx::arrive(s.factor_ring.empty[0]);
-    factors.advance();
   }
   if (STAGING && threadIdx.x % 128 == 0) ptx::wait_for_store_reads();
 }

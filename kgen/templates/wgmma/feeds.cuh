@@ -79,13 +79,20 @@ DEVICE void feed_tokens(const Params& p, Shared& s) {
   }
 }
 
+DEVICE void prefetch_factors(const Params& p, Tile tile) {
+  const int channel = smaller(tile.channel + smaller(threadIdx.x % 32 * 8, CHANNELS - 1), N - 1);
+  if (Finish::CHANNELS_SCALED) p.w.scales.of(tile.expert).prefetch(Finish::scale_index(channel));
+  p.bias.of(tile.expert).prefetch(channel);
+}
+
 // Gathers what the epilogue multiplies by and adds, while the mainloop runs.
 DEVICE void feed_factors(const Params& p, Shared& s) {
   const int lane = threadIdx.x % 32;
+  Walk walk(p, s);
+  Tile tile = walk.tile();
+  prefetch_factors(p, tile);
   ptx::wait_for_inputs();
-  Cursor<1> at;
-  for (Walk walk(p, s); walk.more(); walk.next(), at.advance()) {
-    const Tile tile = walk.tile();
+  for (Cursor<1> at; walk.more(); at.advance()) {
     ptx::wait_idly(s.factor_ring.empty[0], at.phase ^ 1);
 #pragma unroll 1
     for (int i = lane; i < larger(TOKENS, CHANNELS); i += 32) {
@@ -96,6 +103,10 @@ DEVICE void feed_factors(const Params& p, Shared& s) {
       if (i < CHANNELS) s.channel_factors[i] = {scale.value(), bias.value()};
       if (i < TOKENS) s.token_factors[i] = token_scale.value();
     }
+    if (lane == 0) s.tile = tile;
+    walk.next();
+    if (walk.more()) prefetch_factors(p, tile = walk.tile());
+    if (lane == 0) s.next_tile = tile;
     ptx::arrive(s.factor_ring.full[0]);
   }
 }

@@ -38,6 +38,7 @@ struct Shared {
   alignas(16) float step_scales[TOKEN_STAGES][larger(STEP_SCALES, 1)];
   alignas(16) float token_factors[TOKENS];
   ChannelFactors channel_factors[CHANNELS];
+  alignas(16) Tile tile, next_tile;  // sent with the factors: the tensor cores would idle while a consumer found them
   Ring<TOKEN_STAGES> token_ring;
 {% if spec.decodes %}
   Ring<WEIGHT_STAGES> own_weight_ring;

@@ -72,7 +72,7 @@ struct Mainloop {
     ptx::wgmma_commit();
   }
 
-  DEVICE void run(Sums& sums, const Walk& walk) {
+  DEVICE void run(Sums& sums, const Walk& walk, Tile) {
     constexpr int STAGE_FIELDS = 2 * STAGE_SLABS;
     Operands a[2];
     pin_all(sums);

@@ -22,8 +22,8 @@ struct Mainloop {
   }
 
   // An expert's last tile may have no tokens for this warpgroup, which then leaves the tensor cores to the others.
-  DEVICE bool sat_out(const Walk& walk) {
-    if (!Schedule::RAGGED || WARPGROUPS == 1 || walk.tile().token + first_row < walk.tile().end) return false;
+  DEVICE bool sat_out(const Walk& walk, Tile corner) {
+    if (!Schedule::RAGGED || WARPGROUPS == 1 || corner.token + first_row < corner.end) return false;
 #pragma unroll 1
     for (int step = walk.first_step; step < walk.end_step; ++step) {
       ring.await();
@@ -36,8 +36,8 @@ struct Mainloop {
 {% if not layer.group_k %}
   static DEVICE void feed_scales(const Params&, Shared&) {}
 
-  DEVICE void run(Sums& sums, const Walk& walk) {
-    if (sat_out(walk)) return;
+  DEVICE void run(Sums& sums, const Walk& walk, Tile corner) {
+    if (sat_out(walk, corner)) return;
     pin_all(sums);
 #pragma unroll 1
     for (int step = walk.first_step; step < walk.end_step; ++step) {
@@ -69,9 +69,9 @@ struct Mainloop {
   }
 
   // A step is one group. While this warpgroup promotes a partial sum, another has the tensor cores.
-  DEVICE void run(Sums& sums, const Walk& walk) {
-    if (sat_out(walk)) return;
-    const int first = first_scale(walk.tile());
+  DEVICE void run(Sums& sums, const Walk& walk, Tile corner) {
+    if (sat_out(walk, corner)) return;
+    const int first = first_scale(corner);
     Sum partial[COLUMNS / 2] = {};
 #pragma unroll 4  // so that the next step's barrier is tested during the promotion
     for (int step = walk.first_step; step < walk.end_step; ++step) {
