@@ -76,7 +76,9 @@ def counts(spec: Spec, m: int, sms: int) -> tuple[Counts, Counts]:
     if isinstance(spec, MmaSpec):
         _count_mma(spec, rows, waves, share, decode + tensor, resources, steps)
     else:
-        _count_wgmma(spec, waves, share, decode, tensor, resources, steps)
+        _count_wgmma(spec, rows, waves, share, decode, tensor, resources, steps)
+        # A grid that fits the card once may still land two blocks on an SM.
+        steps["shared_steps"] = ceil_div(spec.steps, spec.split) * 0.02 * (resident > 1 and blocks <= sms)
     return resources, steps
 
 
@@ -106,6 +108,7 @@ def _count_mma(
 
 def _count_wgmma(
     spec: WgmmaRsSpec | WgmmaSsSpec,
+    rows: int,
     waves: int,
     share: int,
     decode: float,
@@ -118,6 +121,7 @@ def _count_wgmma(
     slabs = own_steps * spec.step_slabs
     instructions = 4 * slabs * spec.row_tiles  # wgmmas that one warpgroup issues
     tile = spec.rows * spec.columns / 16384
+    stored = tile * rows / spec.tokens
     promoted = layer.operand == "e4m3"
     resources["latency"] = waves * own_steps / (spec.weight_stages - 1) * 0.8
     resources["token_latency"] = waves * slabs / spec.slabs / (spec.token_stages - 1) * 0.5
@@ -126,12 +130,14 @@ def _count_wgmma(
         instructions * 24 / _CYCLES + (decode + tensor * promoted) / spec.warpgroups
     )
     steps["barriers"] = waves * own_steps * 20 / _CYCLES
+    steps["laps"] = share * own_steps / spec.weight_stages * 0.1
     steps["serial_work"] = waves * (decode + tensor) / spec.warpgroups
     steps["promotion"] = share * promoted * (tensor + slabs * spec.row_tiles * 64 / _CYCLES) / 10
     steps["staged_output"] = share * tile * bool(spec.staging)
     steps["narrow_pieces"] = share * tile * bool(spec.staging) * 16 / spec.piece_columns
-    steps["direct_output"] = share * tile * (not spec.staging and spec.split == 1)
-    steps["gathered_output"] = share * tile * (spec.split > 1)
+    steps["direct_output"] = share * stored * (not spec.staging and spec.split == 1)
+    steps["gathered_output"] = share * stored * (spec.split > 1)
+    steps["staging"] = float(bool(spec.staging))
     steps["split"] = waves * (spec.split > 1) * 0.5
     steps["wide_split"] = waves * (spec.split - 1) * 0.1
     steps["pair"] = (spec.pair - 1) * 0.3

@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from dataclasses import replace
 from functools import lru_cache
+from math import prod
 
 from kgen import space
 from kgen.formats import MAX_M
@@ -16,6 +17,8 @@ from kgen.runtime.cost import estimate
 from kgen.spec import MmaSpec, Spec, parse_tiling
 
 _WIDEST_GAP = 8  # the ratio between neighbouring anchors, as between the first two of space.ANCHORS
+_PREFILL = 512  # from here on M is a prompt's length, and seldom an anchor
+_SHORTLIST = 24
 
 
 def takes_floats(spec: Spec) -> bool:
@@ -31,6 +34,15 @@ def ranked(layer: Layer, m: int, floats: bool) -> list[Spec]:
     """The candidates for one kind of input, with the cost model's favourite first."""
     usable = [spec for spec in space.candidates(layer, m) if floats or not takes_floats(spec)]
     return sorted(usable, key=lambda spec: estimate(spec, m, space.TYPICAL_SMS[layer.arch]))
+
+
+def _favourite(layer: Layer, anchor: int, floats: bool) -> Spec:
+    """A prefill kernel must also suit the counts around its anchor, whose tiles fill the card otherwise."""
+    shortlist, sms = ranked(layer, anchor, floats)[:_SHORTLIST], space.TYPICAL_SMS[layer.arch]
+    if anchor < _PREFILL * (layer.experts or 1):
+        return shortlist[0]
+    counts = anchor * 3 // 4, anchor, anchor * 3 // 2
+    return min(shortlist, key=lambda spec: prod(estimate(spec, m, sms) for m in counts))
 
 
 class Menu:
@@ -50,7 +62,7 @@ class Menu:
 
     def _at(self, anchor: int) -> Spec:
         if anchor not in self._specs:
-            self._specs[anchor] = ranked(self._layer, anchor, self._floats)[0]
+            self._specs[anchor] = _favourite(self._layer, anchor, self._floats)
         return self._specs[anchor]
 
     def choose(self, m: int, sms: int) -> Spec:
