@@ -41,7 +41,12 @@ PLANTS = {
     "dropped barrier": (MMA, r"ptx::sync_block\(\);", ";", RACE),
     "dropped named barrier": (SHARED, r"ptx::sync_threads\(.*?\);", ";", RACE),
     "dropped copy wait": (MMA, r"ptx::wait_for_copies<.*>\(\);", ";", "race: read"),
-    "dropped wait for a full stage": (REGISTERS, r"ptx::wait\(s\.weight_ring\(\)\.full.*?\);", ";", "race"),
+    "dropped wait for a full stage": (
+        REGISTERS,
+        r"ptx::wait\(s\.weight_ring\(\)\.full.*?\);",
+        ";",
+        "race|arrivals",
+    ),
     "dropped wait for room": (SHARED, r"ptx::wait_idly\(s\.\w+_ring\.empty.*?\);", ";", "race|arrivals"),
     "dropped store wait": (SHARED, r"ptx::wait_for_store_reads\(\);", ";", "race|store_box"),
     "dropped release": (SHARED, r"ptx::arrive\(\*last\);", ";", "deadlock"),

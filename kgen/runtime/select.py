@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache
 from math import prod
@@ -36,13 +37,15 @@ def ranked(layer: Layer, m: int, floats: bool) -> list[Spec]:
     return sorted(usable, key=lambda spec: estimate(spec, m, space.TYPICAL_SMS[layer.arch]))
 
 
-def _favourite(layer: Layer, anchor: int, floats: bool) -> Spec:
+def _fastest(specs: Iterable[Spec], anchor: int) -> Spec:
     """A prefill kernel must also suit the counts around its anchor, whose tiles fill the card otherwise."""
-    shortlist, sms = ranked(layer, anchor, floats)[:_SHORTLIST], space.TYPICAL_SMS[layer.arch]
-    if anchor < _PREFILL * (layer.experts or 1):
-        return shortlist[0]
-    counts = anchor * 3 // 4, anchor, anchor * 3 // 2
-    return min(shortlist, key=lambda spec: prod(estimate(spec, m, sms) for m in counts))
+
+    def cost(spec: Spec) -> float:
+        prefill = anchor >= _PREFILL * (spec.layer.experts or 1)
+        counts = (anchor * 3 // 4, anchor, anchor * 3 // 2) if prefill else (anchor,)
+        return prod(estimate(spec, m, space.TYPICAL_SMS[spec.layer.arch]) for m in counts)
+
+    return min(specs, key=cost)
 
 
 class Menu:
@@ -51,28 +54,34 @@ class Menu:
     def __init__(self, layer: Layer, floats: bool) -> None:
         self._layer, self._floats = layer, floats
         tuned = {m: parse_tiling(layer, tiling) for m, tiling in tables.points(layer, floats).items()}
-        self._specs = {m: spec for m, spec in tuned.items() if spec and (floats or not takes_floats(spec))}
-        self._measured = set(self._specs)
-        anchors = sorted({*self._measured, *space.anchors(layer)})
+        self._tuned = {m: spec for m, spec in tuned.items() if spec and (floats or not takes_floats(spec))}
+        self._specs = dict(self._tuned)
+        anchors = sorted({*self._tuned, *space.anchors(layer)})
         while len(anchors) > len(space.ANCHORS):
             gaps = {m: above / below for below, m, above in zip(anchors, anchors[1:], anchors[2:])}
             # Measured anchors are the last to go, unless that leaves a long run of M with no kernel near it.
-            anchors.remove(min(gaps, key=lambda m: (gaps[m] > _WIDEST_GAP, m in self._measured, gaps[m])))
+            anchors.remove(min(gaps, key=lambda m: (gaps[m] > _WIDEST_GAP, m in self._tuned, gaps[m])))
         self._anchors = anchors
+
+    def _below(self, anchor: int) -> list[Spec]:
+        """A smaller tile often fills the card better, so the kernels of two anchors below are tried too."""
+        index = self._anchors.index(anchor)
+        return [self._at(each) for each in reversed(self._anchors[max(0, index - 2) : index])]
 
     def _at(self, anchor: int) -> Spec:
         if anchor not in self._specs:
-            self._specs[anchor] = _favourite(self._layer, anchor, self._floats)
+            shortlist = ranked(self._layer, anchor, self._floats)[:_SHORTLIST]
+            # A layer this narrow fills the card only with more tiles of tokens.
+            if self._layer.n < 16 * space.TYPICAL_SMS[self._layer.arch]:
+                shortlist += self._below(anchor)
+            self._specs[anchor] = _fastest(shortlist, anchor)
         return self._specs[anchor]
 
     def choose(self, m: int, sms: int) -> Spec:
-        above = min(bisect_left(self._anchors, m), len(self._anchors) - 1)
-        anchor = self._anchors[above]
-        if anchor < m or (anchor == m and m in self._measured):
+        anchor = self._anchors[min(bisect_left(self._anchors, m), len(self._anchors) - 1)]
+        if anchor < m or (anchor == m and m in self._tuned):
             return self._at(anchor)
-        # A smaller tile often fits the card's waves better, so two anchors below are tried.
-        neighbours = map(self._at, reversed(self._anchors[max(0, above - 2) : above + 1]))
-        return min(neighbours, key=lambda spec: estimate(spec, m, sms))
+        return min([self._at(anchor), *self._below(anchor)], key=lambda spec: estimate(spec, m, sms))
 
     def up_to(self, max_m: int) -> list[Spec]:
         """Everything that `choose` can return for M up to `max_m`, on any card."""

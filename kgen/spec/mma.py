@@ -110,7 +110,7 @@ class MmaSpec(GemmSpec):
         if self.arch == "sm_100" and layer.operand == "e4m3":  # ptxas widens the operands to 16 bits
             working += 8 * self.row_tiles
         working += 8 * (layer.tokens_grouped and octets > 2)  # the tokens' scales
-        if layer.format.scheme == "w8a8" and octets > 4:  # with nothing to decode, ptxas reads far ahead
+        if layer.format.scheme == "w8a8" and octets > 2:  # with nothing to decode, ptxas reads far ahead
             working += 25 * self.depth
         if not self.staged:
             ring += 8 + (4 * self.depth + 10) * octets if layer.preparation else 14 * octets
