@@ -280,7 +280,9 @@ class WgmmaSsSpec(_Wgmma):
         if not self.layer.group_k:
             return sums + 8 * (self.piece_columns == 64)  # the epilogue scales a piece at a time
         runs = self.columns // self.run_columns
-        return sums + self.columns // 2 + 3 * runs + 4 * self.layer.ragged
+        # In a small tile, what an expert's epilogue holds for channel scales outweighs the mainloop.
+        scaled_late = self.layer.format.weight_scale != "block" and self.row_tiles * self.columns <= 64
+        return sums + self.columns // 2 + 3 * runs + self.layer.ragged * (4 + 8 * scaled_late)
 
     def fault(self) -> str | None:
         if self.layer.scheme.decoder != "bytes" or self.blocks != 1:
