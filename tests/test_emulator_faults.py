@@ -44,6 +44,7 @@ FAULTS = [
     (LOAD, "exits while a copy or a peer"),
     ("if (i == 0) arrive_in(blockIdx.x ^ 1, s.empty);", "exits while a copy or a peer|has exited"),
     ("if (blockIdx.x) return; cluster_arrive(), cluster_wait(); load_from(1, s.a);", "has exited"),
+    ("if (i == 0) arrive(s.empty), arrive(s.empty);", "whose last phase no thread has awaited"),
     ("arrive(*(Barrier*)s.b);", "not initialized"),
     ("if (lane) sync_warp(); else sync_block();", "other lanes of its warp wait"),
     ("if (lane) mma<i8>(d, a, 0, 0);", "needs all 32 lanes"),

@@ -47,9 +47,9 @@ PLANTS = {
         ";",
         "race|arrivals",
     ),
-    "dropped wait for room": (SHARED, r"ptx::wait_idly\(s\.\w+_ring\.empty.*?\);", ";", "race|arrivals"),
+    "dropped wait for room": (SHARED, r"ptx::wait_idly\(s\.\w+_ring\.empty.*?\);", ";", "race|arrival"),
     "dropped store wait": (SHARED, r"ptx::wait_for_store_reads\(\);", ";", "race|store_box"),
-    "dropped release": (SHARED, r"ptx::arrive\(\*last\);", ";", "deadlock"),
+    "dropped release": (SHARED, r"ptx::arrive\(s\.token_ring\.empty\[held\]\);", ";", "deadlock"),
     "lax wgmma wait": (REGISTERS, r"ptx::wgmma_wait<1>", "ptx::wgmma_wait<2>", "race"),
     "unsynchronized pair": (PAIRED, r"ptx::cluster_(arrive|wait)\(\);", ";", "exit|initialized"),
     "unsynchronized split": (

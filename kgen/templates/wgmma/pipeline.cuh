@@ -47,7 +47,6 @@ struct Shared {
   DEVICE auto& weight_ring() { return token_ring; }  // wgmma reads both operands together
 {% endif %}
   Ring<1> factor_ring;
-  Barrier nobody;  // takes a release when no stage is held
   Schedule schedule;
 };
 
@@ -64,7 +63,6 @@ DEVICE void init_barriers(const Params& p, Shared& s) {
   const int scale_writers = !STEP_SCALES ? 0 : scales_go_in_bulk(p) ? 1 : 32;
   if (ROWS_ARE_CHANNELS) s.weight_ring().init(1, 32 * WARPS);
   s.token_ring.init((ROWS_ARE_CHANNELS ? 1 : 2) + scale_writers, TOKEN_READERS);
-  ptx::init_barrier(s.nobody, TOKEN_READERS);
   s.factor_ring.init(32, 32 * WARPS);
   ptx::fence_barrier_init();
 }
@@ -78,18 +76,19 @@ DEVICE void sync_cluster() {
 // released only once the next is under way.
 struct TokenReader : Cursor<TOKEN_STAGES> {
   Shared& s;
-  Barrier* last;
+  int held = -1;  // the stage that is still to be released, if any
 
-  DEVICE explicit TokenReader(Shared& s) : s(s), last(&s.nobody) {}
+  DEVICE explicit TokenReader(Shared& s) : s(s) {}
   DEVICE void await() const { ptx::wait(s.token_ring.full[stage], phase); }
   // Every lane arrives for its own reads, which costs no more than one would. A pair's other block writes here too.
   DEVICE void release_last() {
-    ptx::arrive(*last);
-    if (PAIR > 1 && ptx::elect()) ptx::arrive_in(blockIdx.x % 2 ^ 1, *last);
-    last = &s.nobody;
+    if (held < 0) return;
+    ptx::arrive(s.token_ring.empty[held]);
+    if (PAIR > 1 && ptx::elect()) ptx::arrive_in(blockIdx.x % 2 ^ 1, s.token_ring.empty[held]);
+    held = -1;
   }
   DEVICE void next() {
-    last = &s.token_ring.empty[stage];
+    held = stage;
     advance();
   }
 };

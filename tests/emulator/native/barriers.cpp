@@ -138,6 +138,8 @@ void expect(void* p, int bytes) {
 void arrive(void* p) {
   NOTE_CALLER();
   MBarrier& b = mbarrier(*self->block, p);
+  // Or warps can run a phase apart, and the hardware faults if one's 32 arrivals overshoot the count.
+  if (b.awaited < b.phase) fault("an arrival at an mbarrier whose last phase no thread has awaited");
   Warp* waiting = b.sleepers.empty() ? nullptr : b.sleepers[0]->warp;
   count_arrival(b);
   // If this released a buffer too soon, let its next user get there first.
@@ -159,6 +161,7 @@ void wait(void* p, int parity) {
   self->barrier = p;
   while (b.phase % 2 == parity) sleep(b.sleepers, "the mbarrier");
   self->barrier = nullptr;
+  b.awaited = b.phase;
 }
 
 void complete_bytes(MBarrier& b, int bytes) {

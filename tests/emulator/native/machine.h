@@ -84,6 +84,7 @@ struct NamedBarrier {
 
 struct MBarrier {
   int count, missing, bytes, phase;
+  int awaited;  // the phases that some thread has seen end
   Sleepers sleepers;
   std::vector<Effect> transfers;   // in flight; each ends by reporting its bytes
   std::deque<int> remote_arrivals;  // in flight; each is its sender's count of cluster_arrive calls
