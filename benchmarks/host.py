@@ -26,6 +26,7 @@ from kgen.space import ANCHORS
 
 Bars = Iterator[tuple[str, float, float]]  # what, measured, the most allowed
 DEVICE = "cuda"
+UNTUNED = [(9216, 3072), (3072, 3072), (16384, 3072), (3072, 8192)]  # in no table
 
 
 def normal(*shape: int) -> torch.Tensor:
@@ -41,19 +42,19 @@ def seconds(call: Callable[[], object], repeats: int = 1) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def warm_start() -> Bars:
-    """Runs first, so that it also pays for what a process does once, such as parsing the templates."""
+def warm_start(name: str, layers: list[tuple[int, int]]) -> Bars:
+    """The first to run also pays for what a process does once, such as parsing the templates."""
     gpu, total = required_gpu(DEVICE), 0.0
-    shapes = [f"--shape={n}x{k}" for n, k in LLAMA_8B]
+    shapes, before = [f"--shape={n}x{k}" for n, k in layers], gpu.load.cache_info().currsize
     command = [sys.executable, "-m", "kgen.prebuild", "--scheme=w4a16", f"--arch={gpu.arch}", *shapes]
     subprocess.run(command, check=True)
     os.environ["KGEN_NO_COMPILE"] = "1"
-    for n, k in LLAMA_8B:
+    for n, k in layers:
         w, x, out = kgen.quantize(normal(n, k), "w4a16"), normal(ANCHORS[-1], k), normal(ANCHORS[-1], n)
         total += sum(seconds(partial(kgen.linear, x[:m], w, out=out[:m])) for m in ANCHORS)
     del os.environ["KGEN_NO_COMPILE"]
-    count = gpu.load.cache_info().currsize
-    yield f"warm start, ms a kernel, over {count}", 1e3 * total / count, 10
+    count = gpu.load.cache_info().currsize - before
+    yield f"warm start, {name}, ms a kernel, over {count}", 1e3 * total / count, 10
 
 
 def first_call() -> Bars:
@@ -108,7 +109,8 @@ def main() -> int:
     missed = 0
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(KGEN_CACHE_DIR=folder, KGEN_READONLY_CACHES="", KGEN_NO_COMPILE="0")
-        for bars in (warm_start(), first_call(), warm_call(), memory(args.calls)):
+        starts = warm_start("Llama", LLAMA_8B), warm_start("untuned", UNTUNED)
+        for bars in (*starts, first_call(), warm_call(), memory(args.calls)):
             for what, measured, most in bars:
                 missed += measured > most
                 verdict = "MISS" if measured > most else "ok"

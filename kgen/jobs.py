@@ -21,7 +21,7 @@ from pathlib import Path
 from kgen.errors import ArgumentError, CompileError, KgenError
 from kgen.formats import ceil_div, checked_size
 from kgen.program import Program
-from kgen.runtime import cache, entry, nvrtc
+from kgen.runtime import cache, entry, nvrtc, sealed
 
 _LARGEST_BATCH = 16  # enough to hide a worker's start-up, few enough to keep every core busy to the end
 
@@ -97,7 +97,7 @@ def is_cached(program: Program, folder: Path, driver_version: int | None = None)
 
 def _check_writable(folder: Path) -> None:
     try:
-        entry.make_private(folder)
+        sealed.make_private(folder)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise ArgumentError(f"cannot write to the cache folder {folder}: {error.strerror}") from error

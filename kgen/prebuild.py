@@ -118,9 +118,8 @@ def _run(args: argparse.Namespace) -> int:
     _check_combination(args)
     max_m, machine = checked_size("--max-m", args.max_m, 1, MAX_M), probe.machine()
     folder = jobs.target_folder(args.cache_dir)
-    programs = list(
-        dict.fromkeys(each for need in _needs(args, machine) for each in programs_of(need, max_m))
-    )
+    needs = _needs(args, machine)
+    programs = list(dict.fromkeys(each for need in needs for each in programs_of(need, max_m)))
     # The cache suits this machine's driver, unless KGEN_NVRTC says that it is meant for another.
     driver_version = None if os.environ.get("KGEN_NVRTC") or not machine.cards else machine.driver_version
     if args.dry_run:
@@ -130,6 +129,9 @@ def _run(args: argparse.Namespace) -> int:
         print(f"{len(programs)} kernels: {cached.count(False)} to compile, {sum(cached)} already in {folder}")
         return 0
     results = jobs.compile_all(programs, cache_dir=folder, jobs=args.jobs, driver_version=driver_version)
+    for layer, floats in product(needs, (False, True)):
+        if isinstance(layer, Layer):
+            select.menu(layer, floats).keep_picks(folder)
     failures = [result.failure for result in results if result.failure]
     for failure in failures:
         print(f"error: {failure}", file=sys.stderr)

@@ -13,7 +13,7 @@ import pytest
 
 import kgen
 from kgen.errors import ArgumentError, CompileError
-from kgen.runtime import cache, entry, nvrtc
+from kgen.runtime import cache, entry, nvrtc, sealed
 from tests.sandbox import TINY, empty_cache, finish, needs_both_compilers, python, snapshot, start, tiny
 
 
@@ -150,7 +150,7 @@ def test_a_sound_entry_under_another_name_is_not_trusted(folder):
 
 
 def test_a_full_disk_runs_from_memory(folder, monkeypatch, compiles, caplog):
-    monkeypatch.setattr(entry, "open", failing(errno.ENOSPC), raising=False)
+    monkeypatch.setattr(sealed, "open", failing(errno.ENOSPC), raising=False)
     assert cache.cubin(tiny()) == cache.cubin(tiny()) != cache.cubin(tiny(3))
     assert len(compiles) == 2
     assert list(folder.iterdir()) == []

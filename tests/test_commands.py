@@ -32,7 +32,7 @@ def test_without_a_gpu_the_demo_compiles_and_says_that_it_launched_nothing(run, 
     status, output = run("demo", "--scheme", "w8a16", "--shape", "88x256")
     assert status == 0 and "sm_90a, but nothing was launched" in output and "time" not in output
     assert 0 < float(re.search(r"([\d.]+)% from the unquantized", output)[1]) < 2
-    assert len(os.listdir(folder)) == 1
+    assert len(list(folder.glob("*.nvrtc*"))) == 1
 
 
 @pytest.mark.gpu

@@ -60,7 +60,7 @@ def test_a_prebuilt_cache_serves_both_kinds_of_input_and_holds_nothing_else(sche
         for m in range(65):
             x = normal(m, 256, dtype=torch.float16)
             kgen.linear(x, w), kgen.linear(kgen.quantize_activation(x, w), w)
-    assert len(mock.functions) == len(os.listdir(folder))
+    assert len(mock.functions) == len(list(folder.glob("*.nvrtc*")))
     assert snapshot(folder) == before
 
 

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import argparse
+import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 from kgen.errors import ArgumentError
-from kgen.runtime import cache, entry
+from kgen.runtime import cache, entry, picks, sealed
 
 _DAY = 86400
 _ABANDONED_SECONDS = 3600  # a younger lock or draft may belong to a build that is still running
+
+_Content = TypeVar("_Content")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,10 +39,11 @@ def run(args: argparse.Namespace) -> int:
     for folder in [named] if named else cache.folders():
         print(f"{folder}:")
         lines = []
-        for path, found in entries(folder):
+        for path, found in _contents(folder):
             if found is None:
                 damaged += 1
                 lines.append(f"  damaged  {path.name}")
+            if not isinstance(found, entry.Entry):
                 continue
             sound, size = sound + 1, size + path.stat().st_size
             if args.action == "list":
@@ -48,16 +53,27 @@ def run(args: argparse.Namespace) -> int:
             print(line)
     print(f"{sound} kernels, {size / 1e6:.1f} MB, {damaged} damaged")
     if damaged:
-        print("A damaged kernel is rebuilt on its next use; `python -m kgen cache prune` removes it now.")
+        print("A damaged file is rebuilt on its next use; `python -m kgen cache prune` removes it now.")
     return int(args.action == "verify" and damaged > 0)
 
 
 def entries(folder: Path) -> Iterator[tuple[Path, entry.Entry | None]]:
-    """Each entry in the folder, with None for a damaged one."""
+    """Each kernel in the folder, with None for a damaged one."""
+    return _files(folder, entry.ENTRY_NAME, entry.read)
+
+
+def _contents(folder: Path) -> Iterator[tuple[Path, object]]:
+    yield from entries(folder)
+    yield from _files(folder, picks.NAME, picks.read)
+
+
+def _files(
+    folder: Path, name: re.Pattern[str], read: Callable[[Path], _Content]
+) -> Iterator[tuple[Path, _Content]]:
     for path in sorted(folder.iterdir()) if folder.exists() else ():
-        if entry.ENTRY_NAME.fullmatch(path.name):
+        if name.fullmatch(path.name):
             with suppress(FileNotFoundError):  # pruned meanwhile
-                yield path, entry.read(path)
+                yield path, read(path)
 
 
 def _prune(folder: Path | None, days: float | None) -> int:
@@ -65,8 +81,8 @@ def _prune(folder: Path | None, days: float | None) -> int:
     doomed = []
     if folder and folder.exists():
         limit = float("inf") if days is None else days * _DAY
-        doomed += [path for path, found in entries(folder) if found is None or _age(path) >= limit]
-        leftovers = (path for path in folder.iterdir() if entry.LEFTOVER_NAME.fullmatch(path.name))
+        doomed += [path for path, found in _contents(folder) if found is None or _age(path) >= limit]
+        leftovers = (path for path in folder.iterdir() if sealed.LEFTOVER_NAME.fullmatch(path.name))
         doomed += [path for path in leftovers if _age(path) >= _ABANDONED_SECONDS]
     for path in doomed:
         path.unlink(missing_ok=True)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from kgen.errors import CacheMissError
 from kgen.program import Program
-from kgen.runtime import entry, nvrtc
+from kgen.runtime import entry, nvrtc, sealed
 from kgen.runtime.environment import switch
 from kgen.runtime.nvrtc import Compiled
 
@@ -110,7 +110,7 @@ def turn_to_compile(folder: Path | None, key: str) -> Iterator[None]:
         if folder:
             path = folder / f"{key}.lock"
             with suppress(OSError, NotImplementedError):  # a timeout is an OSError too
-                entry.make_private(folder)
+                sealed.make_private(folder)
                 lock = FileLock(path, timeout=_PATIENCE_SECONDS)
                 lock.acquire()
                 held.callback(lock.release)

@@ -5,15 +5,16 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from math import prod
+from pathlib import Path
 
 from kgen import space
 from kgen.formats import MAX_M
 from kgen.layer import Layer
 from kgen.preparations import ExpandSpec, gatherer_of, pickers_of, quantizer_of
 from kgen.render import Renderable
-from kgen.runtime import tables
+from kgen.runtime import cache, picks, tables
 from kgen.runtime.cost import estimate
 from kgen.spec import MmaSpec, Spec, parse_tiling
 
@@ -62,6 +63,21 @@ class Menu:
             # Measured anchors are the last to go, unless that leaves a long run of M with no kernel near it.
             anchors.remove(min(gaps, key=lambda m: (gaps[m] > _WIDEST_GAP, m in self._tuned, gaps[m])))
         self._anchors = anchors
+        self._has_new_picks = False
+
+    @cached_property
+    def _key(self) -> str:
+        return picks.key_of(self._layer, self._floats, {m: spec.tiling for m, spec in self._tuned.items()})
+
+    @cached_property
+    def _cached_picks(self) -> dict[int, str]:
+        return picks.find(self._key, cache.folders())
+
+    def keep_picks(self, folder: Path) -> None:
+        """Spare later processes the ranking that this one has needed."""
+        self._has_new_picks = False
+        if tilings := {m: spec.tiling for m, spec in self._specs.copy().items() if m not in self._tuned}:
+            picks.keep(folder, self._key, tilings)
 
     def _below(self, anchor: int) -> list[Spec]:
         """A smaller tile often fills the card better, so the kernels of two anchors below are tried too."""
@@ -70,14 +86,25 @@ class Menu:
 
     def _at(self, anchor: int) -> Spec:
         if anchor not in self._specs:
-            shortlist = ranked(self._layer, anchor, self._floats)[:_SHORTLIST]
-            # A layer this narrow fills the card only with more tiles of tokens.
-            if self._layer.n < 16 * space.TYPICAL_SMS[self._layer.arch]:
-                shortlist += self._below(anchor)
-            self._specs[anchor] = _fastest(shortlist, anchor)
+            cached = parse_tiling(self._layer, self._cached_picks.get(anchor, ""))
+            self._specs[anchor] = cached or self._pick(anchor)
+            self._has_new_picks |= not cached
         return self._specs[anchor]
 
+    def _pick(self, anchor: int) -> Spec:
+        shortlist = ranked(self._layer, anchor, self._floats)[:_SHORTLIST]
+        # A layer this narrow fills the card only with more tiles of tokens.
+        if self._layer.n < 16 * space.TYPICAL_SMS[self._layer.arch]:
+            shortlist += self._below(anchor)
+        return _fastest(shortlist, anchor)
+
     def choose(self, m: int, sms: int) -> Spec:
+        spec = self._nearby(m, sms)
+        if self._has_new_picks and cache.compiling_allowed() and (folder := cache.writable_folder()):
+            self.keep_picks(folder)
+        return spec
+
+    def _nearby(self, m: int, sms: int) -> Spec:
         anchor = self._anchors[min(bisect_left(self._anchors, m), len(self._anchors) - 1)]
         if anchor < m or (anchor == m and m in self._tuned):
             return self._at(anchor)
