@@ -1,4 +1,6 @@
-"""One compiled kernel as one sealed file, whose body is a line of text and then the binary:
+"""One compiled kernel as one sealed file.
+
+Its body is a line of text and then the binary:
 
     {"key": ..., "name": ..., "arch": ..., "nvrtc": [13, 0], "log": ..., "source": ...}
     <the cubin>
