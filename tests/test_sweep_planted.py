@@ -31,7 +31,8 @@ def first(scheme, mainloop, n=72, experts=0, **wanted):
 MMA = first("w4a4", "mma", m=8, fused=False)
 REGISTERS = first("w4a8", "wgmma_rs", split=1, pair=1)
 SHARED = first("w8a8", "wgmma_ss", pair=1, staging=1)
-DIRECT = first("w4a16", "wgmma_rs", n=71, split=1, pair=1)
+DIRECT = first("w4a16", "wgmma_rs", m=8, n=71, columns=8, split=1)
+CARRIED = first("w4a16", "wgmma_rs", n=71, split=1, pair=1)
 PAIRED = first("w4a8", "wgmma_rs", pair=2)
 SPLIT = first("w4a8", "wgmma_rs", split=2)
 EXPERTS = first("w4a8", "wgmma_rs", experts=5, pair=1, staging=2)
@@ -61,7 +62,8 @@ PLANTS = {
     "dropped wait for inputs": (MMA, r"ptx::wait_for_inputs\(\);", ";", "before wait_for_inputs"),
     "wrong swizzle": (REGISTERS, r"\(column \^ ", "(column | 0 * ", WRONG),
     "wrong swizzle in a descriptor": (SHARED, r"1ull << 62", "2ull << 62", f"{WRONG}|descriptor"),
-    "missing token guard": (DIRECT, r"token < corner\.end", "true", "outside its output|out-of-range"),
+    "missing token guard": (DIRECT, r"at\.token < corner\.end", "1", "outside its output|out-of-range"),
+    "a carry past the last channel": (CARRIED, r"channel < N \?", "true ?", f"{WRONG}|outside its output"),
     "missing channel guard": (MMA, r"smaller\(channel, N - 1\)", "channel", "out-of-range global read"),
     "a store past an expert's end": (EXPERTS, r"RAGGED = true", "RAGGED = false", WRONG),
     "wrong nibble order": (MMA, r"look_up\(words\[0\], field\)", "look_up(words[0], 1 - field)", WRONG),

@@ -27,7 +27,7 @@ class Boxes:
         short_tokens = busiest(layer, m) % share  # an expert whose last tile is taller takes the whole box
         weights = layer.n * (layer.experts or 1), layer.weight_row_bytes, layer.weight_row_bytes
         channels, short_channels, box_bytes = spec.channels, layer.n % spec.channels, spec.box_bytes
-        token_bytes, out_bytes, staged = layer.operand_row_bytes, 2 * layer.n, bool(spec.staging)
+        token_bytes, out_bytes, mapped = layer.operand_row_bytes, 2 * layer.n, spec.out_mapped
         piece = (spec.piece_columns, 128) if spec.decodes else (64, 2 * spec.piece_columns)
 
         def maps(w: int, x: int, pitch: int, out: int, out_pitch: int) -> bytes:
@@ -36,7 +36,7 @@ class Boxes:
                 + (describe(w, *weights, short_channels, box_bytes) if short_channels else _NO_MAP)
                 + describe(x, m, token_bytes, pitch, share, 128)
                 + (describe(x, m, token_bytes, pitch, short_tokens, 128) if short_tokens else _NO_MAP)
-                + (describe(out, m, out_bytes, 2 * out_pitch, *piece) if staged else _NO_MAP)
+                + (describe(out, m, out_bytes, 2 * out_pitch, *piece) if mapped else _NO_MAP)
             )
 
         return short_tokens, maps

@@ -81,9 +81,15 @@ class _Wgmma(GemmSpec):
 
     @property
     def out_alignment(self) -> int:
-        if self.split > 1 and self.layer.n % 4 == 0 and self.layer.out_dtype != "f32":
-            return 8
-        return 16 if self.staging else FLOAT_BYTES[self.layer.out_dtype]
+        """The bytes that its epilogue stores at once."""
+        n, size = self.layer.n, FLOAT_BYTES[self.layer.out_dtype]
+        if self.split > 1:
+            return 8 if n % 4 == 0 and size == 2 else size
+        return size * gcd(n, 8 if self.staging else 1 if self.decodes else 2)
+
+    @property
+    def out_mapped(self) -> bool:
+        return self.out_alignment == 16
 
     @property
     def pieces(self) -> int:
@@ -212,7 +218,7 @@ class _Wgmma(GemmSpec):
         if self.tokens % (8 * self.pair):
             return "each block of a pair must fetch whole groups of 8 tokens"
         if self.staging and not (can_stage(layer) and self.split == 1 and self.piece_columns >= 16):
-            return "only whole pieces of 16-bit output, in aligned rows, can be staged"
+            return "only whole pieces of 16-bit output can be staged"
         if not 0 <= self.staging <= self.pieces:
             return "its staging is out of range"
         if self.registers > self.consumer_registers or self._spare_bytes < 0:
@@ -244,7 +250,8 @@ class WgmmaRsSpec(_Wgmma):
     @property
     def registers(self) -> int:
         tile = self.columns // 2 + 16 * self.batch_fields + self.layer.scheme.block_bytes // 8
-        return 32 + self.row_tiles * (tile + 2 * self.layer.group_bytes)
+        crowded = self.layer.ragged and self.layer.scheme.bits == 8 and self.layer.group_bytes >= 8
+        return 32 + self.row_tiles * (tile + 2 * self.layer.group_bytes) + 8 * crowded
 
     def fault(self) -> str | None:
         if self.layer.scheme.decoder == "bytes":
@@ -278,7 +285,8 @@ class WgmmaSsSpec(_Wgmma):
     def registers(self) -> int:
         sums = 28 + self.row_tiles * self.columns // 2
         if not self.layer.group_k:
-            return sums + 8 * (self.piece_columns == 64)  # the epilogue scales a piece at a time
+            # The epilogue scales a piece at a time, and may carry it out in several narrow units.
+            return sums + 8 * (self.piece_columns == 64) + 8 * (self.layer.ragged and self.layer.n % 8 > 0)
         runs = self.columns // self.run_columns
         # In a small tile, what an expert's epilogue holds for channel scales outweighs the mainloop.
         scaled_late = self.layer.format.weight_scale != "block" and self.row_tiles * self.columns <= 64
@@ -296,4 +304,4 @@ def serves_wgmma(layer: Layer) -> bool:
 
 
 def can_stage(layer: Layer) -> bool:
-    return FLOAT_BYTES[layer.out_dtype] == 2 and layer.n % 8 == 0
+    return FLOAT_BYTES[layer.out_dtype] == 2

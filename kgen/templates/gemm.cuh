@@ -116,6 +116,3 @@ DEVICE Place corner_at(u32 index, int m) {
 DEVICE Out rounded(float value) {
   return from_bits<Out>(SAME<Out, f32> ? ptx::as_bits(value) : ptx::pack<Half>(value, 0.f));
 }
-DEVICE void store_output(const Params& p, int token, int channel, float value) {
-  p.out[token * p.out_pitch + channel] = rounded(value);
-}

@@ -25,6 +25,7 @@ constexpr int STEP_SCALES = {{ spec.step_scales }};  // words that travel with t
 constexpr int TOKEN_STAGES = {{ spec.token_stages }};
 constexpr int PIECE_COLUMNS = {{ spec.piece_columns }};  // a piece of output is 64 rows of these
 constexpr int STAGING = {{ spec.staging }};  // pieces of output that a warpgroup can stage; 0 stores directly
+constexpr bool OUT_MAPPED = {{ spec.out_mapped }};  // whether the copy engine can take them
 constexpr int CONSUMER_REGISTERS = {{ spec.consumer_registers }};
 constexpr int PRODUCER_REGISTERS = {{ spec.producer_registers }};
 
@@ -51,7 +52,7 @@ DEVICE void consume(const Params& p, Shared& s, int warp) {
     tile = s.next_tile;
     ptx::arrive(s.factor_ring.empty[0]);
   }
-  if (STAGING && threadIdx.x % 128 == 0) ptx::wait_for_store_reads();
+  if (OUT_MAPPED && threadIdx.x % 128 == 0) ptx::wait_for_store_reads();
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.resident }})
@@ -68,7 +69,7 @@ __cluster_dims__(PAIR * SPLIT, 1, 1)
     if (N % CHANNELS) ptx::prefetch_map(p.weight_maps[1]);
     ptx::prefetch_map(p.token_maps[0]);
     if (p.short_tokens) ptx::prefetch_map(p.token_maps[1]);
-    if (STAGING) ptx::prefetch_map(p.out_map);
+    if (OUT_MAPPED) ptx::prefetch_map(p.out_map);
   }
   if (warp == 1 && ptx::elect()) init_barriers(p, s);
   if (!s.schedule.prepare(p, blockIdx.x / (PAIR * SPLIT))) return;  // the whole cluster does

@@ -19,7 +19,7 @@
     } else {
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        if (channel + i < N) store_output(p, token, channel + i, values[i]);
+        if (channel + i < N) p.out[token * p.out_pitch + (channel + i)] = rounded(values[i]);
     }
   }
 

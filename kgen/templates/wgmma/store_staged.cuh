@@ -30,22 +30,31 @@
     }
   }
 
-  // The copy engine cannot stop at an expert's last token, so there the warpgroup carries the pieces itself.
-  DEVICE void carry_pieces(const u8* buffers, int first, int end, Tile corner) const {
+  // The copy engine needs rows that start on 16 bytes, and cannot stop at an expert's last token.
+  // In its place the warpgroup carries a piece itself, in the widest units that the rows keep aligned.
+  DEVICE void carry_piece(const u8* buffer, Place at, int end) const {
+    using Unit = {{ {2: "u16", 4: "u32", 8: "u64", 16: "Chunk"}[spec.out_alignment] }};
+    constexpr int ROW_UNITS = ROW_BYTES / sizeof(Unit), ROW_STEP = 128 / ROW_UNITS, IN_FLIGHT = 16 / sizeof(Unit);
+    const u32 thread = warp % 4 * 32 + lane, byte = thread % ROW_UNITS * sizeof(Unit);
+    const int channel = at.channel + byte / 2, top = thread / ROW_UNITS;
+    const int rows = channel < N ? smaller(PIECE_BYTES / ROW_BYTES, end - at.token) : 0;
+    Out* out = p.out + (at.token + top) * p.out_pitch + channel;
 #pragma unroll 1
-    for (u32 byte = (warp % 4 * 32 + lane) * 16; byte < (end - first) * PIECE_BYTES; byte += 128 * 16) {
-      const Place at = corner_of(first + byte / PIECE_BYTES, corner);
-      const int token = at.token + byte % PIECE_BYTES / ROW_BYTES, channel = at.channel + byte % ROW_BYTES / 2;
-      if (token < corner.end && channel < N)
-        *reinterpret_cast<Chunk*>(p.out + token * p.out_pitch + channel) =
-            *reinterpret_cast<const Chunk*>(buffers + swizzled<ROW_BYTES>(byte / ROW_BYTES, byte % ROW_BYTES));
+    for (int row = top; row < rows; row += IN_FLIGHT * ROW_STEP) {
+      Unit units[IN_FLIGHT];
+#pragma unroll
+      for (int i = 0; i < IN_FLIGHT; ++i)
+        units[i] = *reinterpret_cast<const Unit*>(buffer + swizzled<ROW_BYTES>(row + i * ROW_STEP, byte));
+#pragma unroll
+      for (int i = 0; i < IN_FLIGHT; ++i, out += ROW_STEP * p.out_pitch)
+        if (row + i * ROW_STEP < rows) *reinterpret_cast<Unit*>(out) = units[i];
     }
   }
 
   DEVICE void store(const Sums& sums, Tile corner) const {
     const int warpgroup = warp / 4;
-    const bool leader = threadIdx.x % 128 == 0;
-    const bool cut_short = Schedule::RAGGED && corner.token + TOKENS > corner.end;
+    const bool leader = OUT_MAPPED && threadIdx.x % 128 == 0;
+    const bool carried = !OUT_MAPPED || (Schedule::RAGGED && corner.token + TOKENS > corner.end);
     u8* buffers = s.staging + warpgroup * STAGING * PIECE_BYTES;
 #pragma unroll
     for (int first = 0; first < PIECES; first += STAGING) {
@@ -54,10 +63,13 @@
 #pragma unroll
       for (int piece = first; piece < smaller(first + STAGING, PIECES); ++piece)
         stage_piece(buffers + (piece - first) * PIECE_BYTES, sums, piece);
-      ptx::fence_async_proxy();
+      if (OUT_MAPPED) ptx::fence_async_proxy();
       ptx::sync_threads(1 + warpgroup, 128);  // and now full
-      if (cut_short) carry_pieces(buffers, first, smaller(first + STAGING, PIECES), corner);
-      if (cut_short || !leader) continue;
+      if (carried)
+#pragma unroll 1
+        for (int piece = first; piece < smaller(first + STAGING, PIECES); ++piece)
+          carry_piece(buffers + (piece - first) * PIECE_BYTES, corner_of(piece, corner), corner.end);
+      if (carried || !leader) continue;
 #pragma unroll
       for (int piece = first; piece < smaller(first + STAGING, PIECES); ++piece) {
         const Place at = corner_of(piece, corner);
