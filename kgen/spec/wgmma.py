@@ -288,13 +288,24 @@ class WgmmaSsSpec(_Wgmma):
             # The epilogue scales a piece at a time, and may carry it out in several narrow units.
             return sums + 8 * (self.piece_columns == 64) + 8 * (self.layer.ragged and self.layer.n % 8 > 0)
         runs = self.columns // self.run_columns
-        # In a small tile, what an expert's epilogue holds for channel scales outweighs the mainloop.
-        scaled_late = self.layer.format.weight_scale != "block" and self.row_tiles * self.columns <= 64
-        return sums + self.columns // 2 + 3 * runs + self.layer.ragged * (4 + 8 * scaled_late)
+        return sums + self.columns // 2 + 3 * runs + 4 * self.layer.ragged
+
+    @property
+    def _producers_spill(self) -> bool:
+        """Looking up experts' tiles beside FP8 scales takes the most registers that producers ever need."""
+        layer = self.layer
+        if not (layer.ragged and layer.group_k):
+            return False
+        by_channel, paired = layer.format.weight_scale != "block", self.pair > 1
+        if by_channel and paired and self.steps == 1:
+            return self.producer_registers <= 40
+        return (by_channel or paired) and self.producer_registers < 40
 
     def fault(self) -> str | None:
         if self.layer.scheme.decoder != "bytes" or self.blocks != 1:
             return "it takes weights that need no decoding, one block to a step"
+        if self._producers_spill:
+            return "it leaves its producers too few registers"
         return super().fault()
 
 
