@@ -1,6 +1,6 @@
 """Hold the cost model's picks against the tuner's on layers that no table has, and look for cliffs in M.
 
-usage: untuned.py TABLE   (from `tune_cases.py TABLE --cases untuned`)
+usage: untuned.py TABLE {untuned,later}   (TABLE is from `tune_cases.py TABLE --cases` of the same set)
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 import torch
-from suite import UNTUNED_CASES, Case
+from suite import SETS, Case
 from tune_cases import layer_of
 
 from kgen.runtime import select, tables
@@ -27,10 +27,10 @@ Bars = Iterator[tuple[str, float, float]]  # what, measured, the most allowed
 EDGES = [m + past for m in ANCHORS[:-1] for past in (0, 1)]  # a new kernel or a new row of tiles starts here
 
 
-def measure(table: tables.Table) -> tuple[Times, Times]:
+def measure(table: tables.Table, chosen: list[Case]) -> tuple[Times, Times]:
     """The times of the runtime's picks, and of the table's."""
     picked, tuned, sms = {}, {}, required_gpu("cuda").sm_count
-    for layer, group in groupby(UNTUNED_CASES, layer_of):
+    for layer, group in groupby(chosen, layer_of):
         cases, points = list(group), table.get(tables.key_of(layer, False), {})
         if tables.points(layer, False) or {case.m for case in cases} - set(points):
             sys.exit(f"FAIL: {layer.label} must be whole in TABLE, and in no table that is in use")
@@ -55,8 +55,8 @@ def bars(picked: Times, tuned: Times) -> Bars:
     yield f"fewer tokens over more, {case[1:]}", ratio, 1.25
 
 
-def main(path: str) -> int:
-    results = list(bars(*measure(tables.read(Path(path)))))
+def main(path: str, cases: str = "untuned") -> int:
+    results = list(bars(*measure(tables.read(Path(path)), SETS[cases])))
     for what, measured, most in results:
         print(f"{'MISS' if measured > most else 'ok':4} {what:60} {measured:6.3f}  at most {most}")
     return int(any(measured > most for _, measured, most in results))

@@ -135,7 +135,7 @@ def _count_wgmma(
     steps["promotion"] = share * promoted * (tensor + slabs * spec.row_tiles * 64 / _CYCLES) / 10
     steps["staged_output"] = share * tile * bool(spec.staging)
     steps["narrow_pieces"] = share * tile * bool(spec.staging) * 16 / spec.piece_columns
-    steps["direct_output"] = share * stored * (not spec.staging and spec.split == 1)
+    steps["slow_stores"] = share * stored * (spec.split == 1 and (not spec.staging or layer.n % 2))
     steps["gathered_output"] = share * stored * (spec.split > 1)
     steps["staging"] = float(bool(spec.staging))
     steps["split"] = waves * (spec.split > 1) * 0.5

@@ -24,7 +24,9 @@ def paced(spec: Spec, blocks: int, sms: int) -> bool:
     busy = tile_bytes >= _PACED_BYTES * spec.split
     # `resident` allows a margin of registers, so a small block may fit twice all the same.
     crowdable = spec.resident > 1 or (spec.threads <= 256 and 2 * blocks > sms)
-    return blocks < sms and loads_early and busy and crowdable
+    # A narrow layer's few large blocks take up to a quarter longer unpaced.
+    sparse = isinstance(spec, MmaSpec) and spec.threads > 256 and not spec.fused and 2 * blocks < sms
+    return blocks < sms and loads_early and busy and (crowdable or sparse)
 
 
 def parse_tiling(layer: Layer, tiling: str) -> Spec | None:
