@@ -26,8 +26,8 @@ from kgen.spec import Spec
 
 Options = dict[str, Any]
 
-# Where tilings are drawn from. The space offers some only for an N that is a multiple of 8 or only for
-# another, and some only for a K that fits in shared memory, fills their ring, or is long enough to share out.
+# Where tilings are drawn from. Output is stored one way where N is a multiple of 8, and another elsewhere.
+# Some tilings exist only for a K that fits in shared memory, fills their ring, or is long enough to split.
 _HOME_SHAPES = ((256, 4096), (257, 4096), (256, 8192), (256, 32768))
 # One value; ragged and whole chunks; several passes or spans; rows too long for shared memory.
 _QUANTIZER_KS = (1, 37, 128, 1000, 3072, 8192, 20001, 40960)

@@ -250,6 +250,7 @@ class WgmmaRsSpec(_Wgmma):
     @property
     def registers(self) -> int:
         tile = self.columns // 2 + 16 * self.batch_fields + self.layer.scheme.block_bytes // 8
+        # Experts of 8-bit weights with 8-byte groups spill without a wider margin.
         crowded = self.layer.ragged and self.layer.scheme.bits == 8 and self.layer.group_bytes >= 8
         return 32 + self.row_tiles * (tile + 2 * self.layer.group_bytes) + 8 * crowded
 
