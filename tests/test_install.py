@@ -5,6 +5,8 @@ import zipfile
 from importlib.metadata import distributions
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.version import Version
 
 from kgen import jobs
 from kgen.formats import Format
@@ -15,6 +17,8 @@ from kgen.runtime import nvrtc, select
 from tests.sandbox import ROOT, empty_cache, python
 
 BARE = dict.fromkeys(("PATH", "LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH"), "")
+# What the Linux wheels of torch on PyPI require, from their metadata.
+NVRTC_PINNED_BY_TORCH = {"2.7": "12.6.77", "2.8": "12.8.93", "2.9": "12.8.93", "2.10": "12.8.93"}
 
 
 @pytest.fixture(autouse=True)
@@ -39,6 +43,28 @@ def test_a_wheel_holds_the_package_alone_and_runs_the_demo_elsewhere(tmp_path, f
     assert python("-c", "import kgen; print(kgen.__file__)", **elsewhere).startswith(str(site))
     assert "from the unquantized layer" in python("-m", "kgen", "demo", "--shape", "512x1024", **elsewhere)
     assert list(folder.glob("*.nvrtc*"))
+
+
+@pytest.fixture
+def lowest():
+    """Each dependency's lower bound, or None."""
+    project = pytest.importorskip("tomllib").loads((ROOT / "pyproject.toml").read_text())["project"]
+    return {
+        each.name: next((bound.version for bound in each.specifier if bound.operator == ">="), None)
+        for each in map(Requirement, project["dependencies"])
+    }
+
+
+def test_every_dependency_has_a_lower_bound(lowest):
+    assert [name for name, version in lowest.items() if version is None] == []
+
+
+def test_the_lowest_torch_installs_beside_the_lowest_nvrtc(lowest):
+    assert NVRTC_PINNED_BY_TORCH[lowest["torch"]] == lowest["nvidia-cuda-nvrtc-cu12"]
+
+
+def test_the_lowest_safetensors_has_fp8(lowest):
+    assert Version(lowest["safetensors"]) >= Version("0.4.2")  # 0.4.1 has no size for float8_e4m3fn
 
 
 @pytest.mark.parametrize("major", sorted(nvrtc.installed()))
