@@ -10,48 +10,65 @@ import torch
 from kgen import reference
 from kgen.checks import FLOATS, checked_matrix
 from kgen.compat import _borrow
+from kgen.compat._fp8_options import check_flag, check_gran_k
+from kgen.compat._fp8_sm_limit import limited_gpu
+from kgen.compat._scale_layouts import exponent_words
 from kgen.compat._specs import CastTilesSpec
-from kgen.errors import ArgumentTypeError
+from kgen.errors import ArgumentError
 from kgen.formats import FP8_BLOCK, Format, ceil_div
 from kgen.layer import float_name
 from kgen.preparations import QuantizeSpec
 from kgen.runtime import prepare
 from kgen.runtime.arguments import aligned_rows
-from kgen.runtime.devices import GPUS
 from kgen.runtime.driver import Gpu
 
 _CAST = struct.Struct("QqQQq")
 
 
-def per_token_cast_to_fp8(x: torch.Tensor, use_ue8m0: bool) -> tuple[torch.Tensor, torch.Tensor]:
-    """e4m3 [..., K], and a float32 scale for each 128 values of a row: [..., ceil(K / 128)]."""
-    gpu = _checked_gpu(x, use_ue8m0)
+def per_token_cast_to_fp8(
+    x: torch.Tensor, use_ue8m0: bool, gran_k: int = FP8_BLOCK, use_packed_ue8m0: bool = False
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """e4m3 [..., K], and a float32 scale for each 128 values of a row: [..., ceil(K / 128)].
+
+    `use_packed_ue8m0` gives the scales as int32 [..., ceil(K / 512)], four exponent bytes to a word.
+    """
+    gpu = _checked_gpu(x, use_ue8m0, gran_k)
+    check_flag("use_packed_ue8m0", use_packed_ue8m0)
+    if use_packed_ue8m0 and not use_ue8m0:
+        raise ArgumentError("use_ue8m0 must be True where use_packed_ue8m0 is; got False")
     if gpu is None:
         values, scales = reference.quantize_e4m3(x, FP8_BLOCK, use_ue8m0)
     else:
         values, scales = _quantizer(gpu, x.shape[-1], x.dtype, use_ue8m0)(x, row_major=True)
+    if use_packed_ue8m0:
+        whole_words = torch.nn.functional.pad(scales, (0, -scales.shape[-1] % 4), value=1.0)
+        scales = exponent_words(whole_words)
     return values.contiguous(), scales.contiguous()
 
 
-def per_channel_cast_to_fp8(x: torch.Tensor, use_ue8m0: bool) -> tuple[torch.Tensor, torch.Tensor]:
+def per_channel_cast_to_fp8(
+    x: torch.Tensor, use_ue8m0: bool, gran_k: int = FP8_BLOCK
+) -> tuple[torch.Tensor, torch.Tensor]:
     """e4m3 [M, N], and a float32 scale for each 128 values of a column: [ceil(M / 128), N]."""
-    if gpu := _checked_gpu(checked_matrix("x", x, FLOATS, "M, N"), use_ue8m0):
+    if gpu := _checked_gpu(checked_matrix("x", x, FLOATS, "M, N"), use_ue8m0, gran_k):
         return _cast_tiles(gpu, x, use_ue8m0, by_column=True)
     values, scales = reference.quantize_e4m3(x.T, FP8_BLOCK, use_ue8m0)
     return values.T.contiguous(), scales.T.contiguous()
 
 
-def per_block_cast_to_fp8(x: torch.Tensor, use_ue8m0: bool) -> tuple[torch.Tensor, torch.Tensor]:
+def per_block_cast_to_fp8(
+    x: torch.Tensor, use_ue8m0: bool, gran_k: int = FP8_BLOCK
+) -> tuple[torch.Tensor, torch.Tensor]:
     """e4m3 [N, K], and a float32 scale for each 128x128 block: [ceil(N / 128), ceil(K / 128)]."""
-    if gpu := _checked_gpu(checked_matrix("x", x, FLOATS, "N, K"), use_ue8m0):
+    if gpu := _checked_gpu(checked_matrix("x", x, FLOATS, "N, K"), use_ue8m0, gran_k):
         return _cast_tiles(gpu, x, use_ue8m0, by_column=False)
     return reference.quantize_e4m3_blocks(x, use_ue8m0)
 
 
-def _checked_gpu(x: torch.Tensor, use_ue8m0: bool) -> Gpu | None:
-    if not isinstance(use_ue8m0, bool):
-        raise ArgumentTypeError(f"use_ue8m0 must be True or False; got {use_ue8m0!r}")
-    return GPUS[_borrow.checked_tokens("x", x, FLOATS).device]
+def _checked_gpu(x: torch.Tensor, use_ue8m0: bool, gran_k: int) -> Gpu | None:
+    check_flag("use_ue8m0", use_ue8m0)
+    check_gran_k(gran_k)
+    return limited_gpu(_borrow.checked_tokens("x", x, FLOATS).device)
 
 
 @lru_cache(maxsize=1024)

@@ -10,63 +10,141 @@ from kgen import reference
 from kgen.activation import Activation
 from kgen.checks import FLOATS, checked_output, checked_tensor
 from kgen.compat import _borrow
+from kgen.compat._fp8_options import (
+    Recipe,
+    check_flag,
+    check_gemm_options,
+    check_only,
+    under_either_name,
+    weight_scale_rows,
+)
+from kgen.compat._fp8_sm_limit import limited_gpu
+from kgen.compat._scale_layouts import checked_scale_rows
 from kgen.errors import ArgumentError, ArgumentTypeError
 from kgen.formats import FP8_BLOCK, MAX_M, Format, ceil_div, checked_experts, checked_size
 from kgen.layer import INDEXED_TOKENS
 from kgen.plain import PlainLayer
 from kgen.runtime import arguments
-from kgen.runtime.devices import GPUS
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 
-_E4M3, _SCALES = (torch.float8_e4m3fn,), (torch.float32, torch.int32)
+_E4M3, _INT32 = (torch.float8_e4m3fn,), (torch.int32,)
 
 
-def fp8_gemm_nt(a: Pair, b: Pair, d: torch.Tensor) -> None:
-    """Writes `a @ b.T` to `d`, where `a` [M, K] and `b` [N, K] are pairs of e4m3 values and their scales.
+def fp8_gemm_nt(
+    a: Pair,
+    b: Pair,
+    d: torch.Tensor,
+    c: torch.Tensor | None = None,
+    recipe: Recipe | None = None,
+    recipe_a: Recipe | None = None,
+    recipe_b: Recipe | None = None,
+    compiled_dims: str = "nk",
+    disable_ue8m0_cast: bool = False,
+    alpha: float | None = None,
+    epilogue: None = None,
+) -> None:
+    """Writes `alpha * a @ b.T + c` to `d`. `a` [M, K] and `b` [N, K] are pairs of e4m3 values and scales.
 
     Scales are float32 for each 128 of K, or packed UE8M0, in any strides. Those of `a` have M rows. Those
-    of `b` have ceil(N / 128) rows, or N.
+    of `b` have ceil(N / 128) rows, or N. A recipe must agree with their shapes. `c` may be `d`.
     """
-    product = _checked(a, b, d, grouped=False)
-    if not product.launched():
-        d.copy_(product.by_reference(..., ...))
+    check_gemm_options(compiled_dims, disable_ue8m0_cast, epilogue)
+    product = _checked(a, b, d, weight_scale_rows(recipe, recipe_a, recipe_b), grouped=False)
+    if c is None and alpha is None:
+        return product.write_dense()
+    factor = 1.0 if alpha is None else _borrow.checked_float32("alpha", alpha)
+    if c is not None:
+        checked_tensor("c", c, FLOATS, d.shape, d.device)
+    sums = d.new_empty(d.shape, dtype=torch.float32)  # so that d is rounded only once
+    product._replace(d=sums).write_dense()
+    d.copy_(sums.mul_(factor) if c is None else torch.add(c.detach(), sums, alpha=factor, out=sums))
 
 
-def m_grouped_fp8_gemm_nt_contiguous(a: Pair, b: Pair, d: torch.Tensor, m_indices: torch.Tensor) -> None:
-    """Row i of `a` [M, K] meets expert `m_indices[i]` of `b` [G, N, K].
+def m_grouped_fp8_gemm_nt_contiguous(
+    a: Pair,
+    b: Pair,
+    d: torch.Tensor,
+    m_indices: torch.Tensor | None = None,
+    recipe: Recipe | None = None,
+    recipe_a: Recipe | None = None,
+    recipe_b: Recipe | None = None,
+    compiled_dims: str = "nk",
+    disable_ue8m0_cast: bool = False,
+    use_psum_layout: bool = False,
+    ensure_zero_padding: bool = True,
+    expected_m_for_psum_layout: int | None = None,
+    epilogue: None = None,
+    *,
+    grouped_layout: torch.Tensor | None = None,
+) -> None:
+    """Row i of `a` [M, K] meets expert `m_indices[i]` of `b` [G, N, K]. `grouped_layout` is its newer name.
 
-    Each run of 128 rows takes the expert of its first. Padding rows have index -1, and get arbitrary values.
+    Each run of 128 rows takes the expert of its first. Padding rows have index -1. With `use_psum_layout`
+    the layout is [G]: the row at which each expert ends, the next starting at a multiple of 128.
+
+    Padding rows are multiplied like any others, so zeros give zeros whatever `ensure_zero_padding` says.
     """
-    product = _checked(a, b, d, grouped=True)
+    check_gemm_options(compiled_dims, disable_ue8m0_cast, epilogue)
+    check_flag("use_psum_layout", use_psum_layout)
+    check_flag("ensure_zero_padding", ensure_zero_padding)
+    if expected_m_for_psum_layout is not None:
+        checked_size("expected_m_for_psum_layout", expected_m_for_psum_layout, 0, MAX_M)
+    product = _checked(a, b, d, weight_scale_rows(recipe, recipe_a, recipe_b), grouped=True)
     if d.dim() != 2:
         raise ArgumentError(f"a[0] must have shape [M, K]; got {list(a[0].shape)}")
-    checked_tensor("m_indices", m_indices, [torch.int32], d.shape[:1], d.device)
-    if not product.launched("indices", m_indices, len(d)):
-        for run, expert in enumerate(m_indices[::INDEXED_TOKENS].clamp(0, len(b[0]) - 1).tolist()):
+    m = d.shape[0]
+    name, layout = under_either_name("grouped_layout", grouped_layout, "m_indices", m_indices)
+    checked_tensor(name, layout, _INT32, (len(b[0]) if use_psum_layout else m,), d.device)
+    indices = _experts_of_rows(layout, m) if use_psum_layout else layout
+    if not product.launched("indices", indices, m):
+        for run, expert in enumerate(indices[::INDEXED_TOKENS].clamp(0, len(b[0]) - 1).tolist()):
             rows = slice(run * INDEXED_TOKENS, (run + 1) * INDEXED_TOKENS)
             d[rows] = product.by_reference(rows, expert)
 
 
 def m_grouped_fp8_gemm_nt_masked(
-    a: Pair, b: Pair, d: torch.Tensor, masked_m: torch.Tensor, expected_m: int
+    a: Pair,
+    b: Pair,
+    d: torch.Tensor,
+    masked_m: torch.Tensor,
+    expected_m: int,
+    recipe: Recipe | None = None,
+    recipe_a: Recipe | None = None,
+    recipe_b: Recipe | None = None,
+    compiled_dims: str = "nk",
+    disable_ue8m0_cast: bool = False,
+    epilogue: None = None,
+    *,
+    enable_overlap: bool = False,
+    max_block_n: int = 256,
+    signal: None = None,
 ) -> None:
     """The first `masked_m[g]` rows of `a` [G, M, K] meet expert g of `b` [G, N, K]. No others are written.
 
-    `expected_m`, a typical count, only chooses the kernel.
+    `expected_m`, a typical count, only chooses the kernel. The last three are SGLang's, and are refused.
     """
-    product, experts = _checked(a, b, d, grouped=True), len(b[0])
+    check_gemm_options(compiled_dims, disable_ue8m0_cast, epilogue)
+    if enable_overlap is not False or signal is not None or max_block_n != 256:
+        reason = "the GEMM does not signal its finished tiles"
+        check_only("enable_overlap", enable_overlap, False, reason)
+        check_only("signal", signal, None, reason)
+        check_only("max_block_n", max_block_n, 256, reason)
+    product = _checked(a, b, d, weight_scale_rows(recipe, recipe_a, recipe_b), grouped=True)
+    experts = len(b[0])
     if d.dim() != 3 or len(d) != experts:
         raise ArgumentError(f"a[0] must have shape [{experts}, M, K]; got {list(a[0].shape)}")
-    checked_tensor("masked_m", masked_m, [torch.int32], (experts,), d.device)
+    checked_tensor("masked_m", masked_m, _INT32, (experts,), d.device)
     typical = max(1, min(checked_size("expected_m", expected_m, 0, MAX_M), d.shape[1]))
     if not product.launched("counts", masked_m, experts * typical):
         for expert, count in enumerate(masked_m.clamp_min(0).tolist()):
             d[expert, :count] = product.by_reference((expert, slice(count)), expert)
 
 
-def get_mk_alignment_for_contiguous_layout() -> int:
-    return INDEXED_TOKENS
+def _experts_of_rows(ends: torch.Tensor, m: int) -> torch.Tensor:
+    """For each row, the first expert that ends after it. Nothing is read on the host."""
+    rows = torch.arange(m, dtype=torch.int32, device=ends.device)
+    return torch.searchsorted(ends.contiguous(), rows, right=True, out_int32=True)
 
 
 class _Product(NamedTuple):
@@ -80,7 +158,7 @@ class _Product(NamedTuple):
     def launched(self, routing: str = "offsets", routes: torch.Tensor | None = None, m: int = 0) -> bool:
         """False on the CPU, where it does nothing. `m` chooses the kernel for `routes`."""
         x, x_scales, w, w_scales, d, scale_rows = self
-        gpu = GPUS[x.device]
+        gpu = limited_gpu(x.device)
         if gpu is None:
             return False
         w = w.contiguous()
@@ -94,6 +172,10 @@ class _Product(NamedTuple):
             plan.gemm(m, False)(weights, x, x_scales, None, d, routes.contiguous())
         return True
 
+    def write_dense(self) -> None:
+        if not self.launched():
+            self.d.copy_(self.by_reference(..., ...))
+
     def by_reference(self, rows: Any, expert: Any) -> torch.Tensor:
         scales = reference.block_scales(self.w_scales[expert], self.x.shape[-1])
         layer = PlainLayer(Format("fp8"), self.w[expert], scales)
@@ -102,7 +184,7 @@ class _Product(NamedTuple):
         )
 
 
-def _checked(a: Pair, b: Pair, d: torch.Tensor, grouped: bool) -> _Product:
+def _checked(a: Pair, b: Pair, d: torch.Tensor, scale_rows: int | None, grouped: bool) -> _Product:
     (x, x_scales), (w, w_scales) = _checked_pair("a", a), _checked_pair("b", b)
     _borrow.checked_tokens("a[0]", x, _E4M3)
     device, tokens, k = _borrow.geometry(x)
@@ -114,8 +196,12 @@ def _checked(a: Pair, b: Pair, d: torch.Tensor, grouped: bool) -> _Product:
     if grouped:
         checked_experts("G of b[0]", shape[0], n)
     blocks = (*experts, ceil_div(n, FP8_BLOCK))
-    _scale_rows("a[1]", x_scales, k, device, tokens)
-    scale_rows = FP8_BLOCK if _scale_rows("b[1]", w_scales, k, device, blocks, (*experts, n)) == blocks else 1
+    checked_scale_rows("a[1]", x_scales, k, device, tokens)
+    if scale_rows is None:
+        given = checked_scale_rows("b[1]", w_scales, k, device, blocks, (*experts, n))
+        scale_rows = FP8_BLOCK if given == blocks else 1
+    else:
+        checked_scale_rows("for this recipe, b[1]", w_scales, k, device, (*experts, ceil_div(n, scale_rows)))
     checked_output("d", d, FLOATS, (*tokens, n), device)
     return _Product(x, x_scales, w, w_scales, d, scale_rows)
 
@@ -124,15 +210,3 @@ def _checked_pair(name: str, pair: Pair) -> Pair:
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise ArgumentTypeError(f"{name} must be a pair of values and scales; got {type(pair).__name__}")
     return pair
-
-
-def _scale_rows(
-    name: str, scales: torch.Tensor, k: int, device: torch.device, *choices: tuple[int, ...]
-) -> tuple[int, ...]:
-    """Checks block scales, and says which of `choices` their leading dimensions are."""
-    packed = checked_tensor(name, scales, _SCALES, None, device).dtype == torch.int32
-    shape, columns = tuple(scales.shape), ceil_div(k, 4 * FP8_BLOCK if packed else FP8_BLOCK)
-    if shape[:-1] not in choices or shape[-1:] != (columns,):
-        expected = " or ".join(str([*rows, columns]) for rows in choices)
-        raise ArgumentError(f"{name} of {scales.dtype} must have shape {expected}; got {list(shape)}")
-    return shape[:-1]
