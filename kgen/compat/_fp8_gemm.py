@@ -52,7 +52,8 @@ def fp8_gemm_nt(
     check_gemm_options(compiled_dims, disable_ue8m0_cast, epilogue)
     product = _checked(a, b, d, weight_scale_rows(recipe, recipe_a, recipe_b), grouped=False)
     if c is None and alpha is None:
-        return product.write_dense()
+        product.write_dense()
+        return
     factor = 1.0 if alpha is None else _borrow.checked_float32("alpha", alpha)
     if c is not None:
         checked_tensor("c", c, FLOATS, d.shape, d.device)
@@ -131,8 +132,8 @@ def m_grouped_fp8_gemm_nt_masked(
         check_only("signal", signal, None, reason)
         check_only("max_block_n", max_block_n, 256, reason)
     product = _checked(a, b, d, weight_scale_rows(recipe, recipe_a, recipe_b), grouped=True)
-    experts = len(b[0])
-    if d.dim() != 3 or len(d) != experts:
+    experts = product.w.shape[0]
+    if d.dim() != 3 or d.shape[0] != experts:
         raise ArgumentError(f"a[0] must have shape [{experts}, M, K]; got {list(a[0].shape)}")
     checked_tensor("masked_m", masked_m, _INT32, (experts,), d.device)
     typical = max(1, min(checked_size("expected_m", expected_m, 0, MAX_M), d.shape[1]))
@@ -207,6 +208,6 @@ def _checked(a: Pair, b: Pair, d: torch.Tensor, scale_rows: int | None, grouped:
 
 
 def _checked_pair(name: str, pair: Pair) -> Pair:
-    if not isinstance(pair, tuple | list) or len(pair) != 2:
+    if not isinstance(pair, (tuple, list)) or len(pair) != 2:
         raise ArgumentTypeError(f"{name} must be a pair of values and scales; got {type(pair).__name__}")
     return pair

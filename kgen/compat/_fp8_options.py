@@ -41,8 +41,8 @@ def check_gemm_options(compiled_dims: str, disable_ue8m0_cast: bool, epilogue: o
     """The first two change nothing: N and K are always compiled in, and scales are never rounded."""
     if not isinstance(compiled_dims, str) or compiled_dims.strip("mnk"):
         raise ArgumentError(f"compiled_dims must be a string of m, n and k; got {compiled_dims!r}")
-    check_flag("disable_ue8m0_cast", disable_ue8m0_cast)
-    if epilogue is not None:
+    if type(disable_ue8m0_cast) is not bool or epilogue is not None:  # a warm call makes neither call
+        check_flag("disable_ue8m0_cast", disable_ue8m0_cast)
         check_only("epilogue", epilogue, None, "the GEMMs take none of DeepGEMM's epilogue classes")
 
 
