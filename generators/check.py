@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,7 +19,7 @@ from kgen.layer import Layer
 from kgen.plain import PlainLayer
 from kgen.preparations import GatherSpec
 from kgen.runtime import prepare
-from kgen.runtime.devices import GPUS, required_gpu
+from kgen.runtime.devices import gpu_for, required_gpu
 from kgen.runtime.driver import Gpu
 from kgen.runtime.gemm import Gemm
 from kgen.spec import Spec
@@ -33,9 +32,7 @@ _TIE = 2e-5  # how near a boundary, as a share of the rotated values' RMS, a cod
 
 
 def with_few_sms(gpu: Gpu) -> Gpu:
-    few = copy.copy(gpu)
-    few.sm_count = _FEW_SMS
-    return few
+    return gpu.limited_to(_FEW_SMS)
 
 
 def _first_wrong(what: str, wrong: torch.Tensor, got: torch.Tensor, expected: torch.Tensor) -> str | None:
@@ -164,4 +161,4 @@ class Checker:
 
 
 def local_gpu() -> Gpu | None:
-    return GPUS[torch.device("cuda", torch.cuda.current_device())] if torch.cuda.is_available() else None
+    return gpu_for(torch.device("cuda", torch.cuda.current_device())) if torch.cuda.is_available() else None

@@ -25,7 +25,7 @@ class Weight:
 
     __slots__ = (
         "__weakref__",
-        "_bound",
+        "_bindings",
         "_device",
         "_experts",
         "_format",
@@ -52,7 +52,7 @@ class Weight:
         self._experts = len(tensors["codes"]) if tensors["codes"].dim() == 3 else 0
         self._tensors = tensors
         self._device = tensors["codes"].device
-        self._bound: Any = None  # the runtime's cache of addresses
+        self._bindings: dict[Any, Any] = {}  # the runtime's caches of addresses
         self._operands = Operands(self)
         storage.synchronize(self._device)
         self._input_key = storage.input_key(format, k, tensors)

@@ -4,22 +4,23 @@ import ctypes
 import threading
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 import pytest
 import torch
 from cuda.bindings import driver as real
 
 from kgen.runtime import driver
-from kgen.runtime.devices import GPUS
+from kgen.runtime.devices import CARDS
 
 OK = real.CUresult.CUDA_SUCCESS
+NO_CONTEXT = real.CUresult.CUDA_ERROR_INVALID_CONTEXT, None
 STRICT = real.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
 
 
 @dataclass
 class Function:
     name: str
-    context: int
     cubin: bytes
     shared_limit: int = 48 << 10
 
@@ -27,6 +28,7 @@ class Function:
 @dataclass
 class Launch:
     function: Function
+    context: int
     grid: tuple
     stream: int
     dependent: bool
@@ -37,15 +39,17 @@ class Launch:
 class _Thread(threading.local):
     contexts: list = field(default_factory=list)
     capture_mode: object = STRICT
+    stream: int = 0
 
 
 class MockDriver:
-    """Card i has the context 100 + i."""
+    """Card i has the primary context 100 + i. A green context is one of card 0's."""
 
     def __init__(self, capabilities=((9, 0),), version=13000, sm_count=132):
         self.capabilities, self.version, self.sm_count = capabilities, version, sm_count
         self.thread, self.capturing = _Thread(), False
         self.functions, self.launches = [], []
+        self.green_sms, self.green_streams = {}, {}  # by context; and each stream's context
 
     def __getattr__(self, name):
         assert not name.startswith("cu") or name.endswith("_t"), f"the mock driver has no {name}"
@@ -69,8 +73,18 @@ class MockDriver:
     def cuDevicePrimaryCtxRetain(self, device):
         return OK, 100 + device
 
-    def cuCtxGetCurrent(self):
-        return OK, self.thread.contexts[-1] if self.thread.contexts else 0
+    def cuCtxGetId(self, context):
+        return (OK, self.thread.contexts[-1]) if self.thread.contexts else NO_CONTEXT
+
+    def cuCtxGetDevice(self):
+        failed, context = self.cuCtxGetId(None)
+        return NO_CONTEXT if failed else (OK, 0 if context in self.green_sms else context - 100)
+
+    def cuStreamGetCtx(self, stream):
+        return (OK, self.green_streams[stream]) if stream in self.green_streams else self.cuCtxGetId(None)
+
+    def cuCtxGetDevResource(self, context, kind):
+        return OK, SimpleNamespace(sm=SimpleNamespace(smCount=self.green_sms[context]))
 
     def cuCtxPushCurrent(self, context):
         self.thread.contexts.append(context)
@@ -83,36 +97,39 @@ class MockDriver:
         previous, self.thread.capture_mode = self.thread.capture_mode, mode
         return OK, previous
 
-    def cuModuleLoadData(self, cubin):
-        if not self.thread.contexts:
-            return real.CUresult.CUDA_ERROR_INVALID_CONTEXT, None
+    def cuLibraryLoadData(self, cubin, *options):
         if self.capturing and self.thread.capture_mode == STRICT:
             return real.CUresult.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, None
-        return OK, (self.thread.contexts[-1], cubin)
+        return OK, cubin
 
-    def cuModuleGetFunction(self, module, name):
-        if name + b"\0" not in module[1]:
+    def cuLibraryGetKernel(self, library, name):
+        if name + b"\0" not in library:
             return real.CUresult.CUDA_ERROR_NOT_FOUND, None
-        self.functions.append(function := Function(name.decode(), *module))
-        return OK, function
+        self.functions.append(Function(name.decode(), library))
+        return OK, len(self.functions)
 
-    def cuFuncSetAttribute(self, function, attribute, value):
-        function.shared_limit = value
+    def cuKernelSetAttribute(self, attribute, value, kernel, device):
+        self.functions[kernel - 1].shared_limit = value
         return (OK,)
+
+    def cuKernelGetFunction(self, kernel):
+        return (OK, kernel) if self.thread.contexts else NO_CONTEXT
 
     def cuTensorMapEncodeTiled(self, *arguments):
         return (
             (OK, real.CUtensorMap()) if self.thread.contexts else (real.CUresult.CUDA_ERROR_INVALID_CONTEXT,)
         )
 
-    def cuLaunchKernelEx(self, config, function, pointers, extra):
-        if self.cuCtxGetCurrent()[1] != function.context:
-            return (real.CUresult.CUDA_ERROR_INVALID_HANDLE,)
+    def cuLaunchKernelEx(self, config, kernel, pointers, extra):
+        function, stream = self.functions[int(kernel) - 1], int(config.hStream)
+        failed, context = self.cuStreamGetCtx(stream)
+        if failed:
+            return (failed,)
         if config.sharedMemBytes > function.shared_limit or not config.gridDimX or config.gridDimY > 65535:
             return (real.CUresult.CUDA_ERROR_INVALID_VALUE,)
         first_word = ctypes.string_at(ctypes.c_void_p.from_address(pointers).value, 8)
         grid = config.gridDimX, config.gridDimY
-        self.launches.append(Launch(function, grid, int(config.hStream), bool(config.numAttrs), first_word))
+        self.launches.append(Launch(function, context, grid, stream, bool(config.numAttrs), first_word))
         return (OK,)
 
 
@@ -122,5 +139,5 @@ def mocked(**machine):
     mock = MockDriver(**machine)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(driver, "cuda", mock)
-        patch.setitem(GPUS, torch.device("cpu"), driver.Gpu(0, lambda: 0))
+        patch.setitem(CARDS, torch.device("cpu"), driver.Card(0, lambda: mock.thread.stream))
         yield mock

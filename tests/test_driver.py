@@ -14,7 +14,7 @@ import kgen
 from kgen import prebuild
 from kgen.errors import CompileError, DeviceError
 from kgen.runtime import cache, nvrtc
-from kgen.runtime.driver import Gpu
+from kgen.runtime.driver import Card
 from tests.layers import assert_matches_reference, normal, random_weight
 from tests.mock_driver import STRICT, mocked
 from tests.sandbox import TINY, empty_cache, python, tiny
@@ -29,13 +29,14 @@ def folder(tmp_path, monkeypatch):
 
 def test_each_card_loads_its_own_kernel_and_the_current_card_stays_current():
     with mocked(capabilities=[(9, 0), (8, 0)]) as mock:
-        gpus = Gpu(0, lambda: 7), Gpu(1, lambda: 8)
+        cards = Card(0, lambda: 7), Card(1, lambda: 8)
         mock.thread.contexts.append(100)
-        for gpu in (gpus[1], gpus[0]) * 2:
+        for card in (cards[1], cards[0]) * 2:
+            gpu = card.current()
             gpu.load(replace(tiny(arch=gpu.arch), shared_bytes=100 << 10))(3, 2, WORD)
             gpu.tensor_map(4096, 8, 128, 128, 8, 128)
             assert mock.thread.contexts == [100]
-    seen = [(each.function.context, each.stream, each.dependent, each.grid) for each in mock.launches]
+    seen = [(each.context, each.stream, each.dependent, each.grid) for each in mock.launches]
     assert seen == [(101, 8, False, (3, 2)), (100, 7, True, (3, 2))] * 2
     assert len(mock.functions) == 2
 
@@ -44,14 +45,14 @@ def test_each_card_loads_its_own_kernel_and_the_current_card_stays_current():
 def test_dependent_launch_can_be_switched_off(value, dependent, monkeypatch):
     monkeypatch.setenv("KGEN_DEPENDENT_LAUNCH", value)
     with mocked() as mock:
-        Gpu(0, lambda: 0).load(tiny(arch="sm_90a"))(1, 1, WORD)
+        Card(0, lambda: 0).current().load(tiny(arch="sm_90a"))(1, 1, WORD)
     assert [each.dependent for each in mock.launches] == [dependent]
 
 
 def test_an_unclear_switch_is_named(monkeypatch):
     monkeypatch.setenv("KGEN_DEPENDENT_LAUNCH", "maybe")
     with mocked(), pytest.raises(kgen.KgenError, match="KGEN_DEPENDENT_LAUNCH must be 0 or 1; got 'maybe'"):
-        Gpu(0, lambda: 0).load(tiny(arch="sm_90a"))
+        Card(0, lambda: 0).current().load(tiny(arch="sm_90a"))
 
 
 def test_threads_without_a_context_launch_their_own_arguments_on_their_own_streams():
@@ -64,11 +65,11 @@ def test_threads_without_a_context_launch_their_own_arguments_on_their_own_strea
     def serve(number):
         own.number = number
         for _ in range(20):
-            gpu.load(tiny())(number, 1, bytes([number]) * 8)
+            card.current().load(tiny())(number, 1, bytes([number]) * 8)
         return mock.thread.contexts
 
     with mocked() as mock, ThreadPoolExecutor(8) as pool:
-        gpu = Gpu(0, current_stream)
+        card = Card(0, current_stream)
         assert list(pool.map(serve, range(1, 9))) == [[]] * 8
     assert len(mock.launches) == 160
     assert all(each.grid[0] == each.stream == each.first_word[0] for each in mock.launches)
@@ -77,28 +78,28 @@ def test_threads_without_a_context_launch_their_own_arguments_on_their_own_strea
 def test_loading_during_capture_leaves_the_capture_mode_as_it_was():
     with mocked() as mock:
         mock.capturing = True
-        Gpu(0, lambda: 0).load(tiny())(1, 1, WORD)
+        Card(0, lambda: 0).current().load(tiny())(1, 1, WORD)
     assert len(mock.launches) == 1
     assert mock.thread.capture_mode == STRICT
 
 
 def test_driver_failures_name_the_kernel_and_restore_the_thread():
     with mocked() as mock:
-        gpu = Gpu(0, lambda: 0)
+        gpu = Card(0, lambda: 0).current()
         with pytest.raises(DeviceError, match="INVALID_VALUE while launching times_2"):
             gpu.load(tiny())(1, 65536, WORD)
         with pytest.raises(DeviceError, match="NOT_FOUND while loading absent"):
             gpu.load(replace(tiny(), name="absent"))
         with pytest.raises(DeviceError, match="opening GPU 1"):
-            Gpu(1, lambda: 0)
+            Card(1, lambda: 0)
     assert (mock.thread.contexts, mock.thread.capture_mode) == ([], STRICT)
 
 
 def test_a_card_gets_the_architecture_that_it_can_run():
     with mocked(capabilities=[(8, 7), (10, 3), (12, 1), (7, 5)]):
-        assert [Gpu(index, lambda: 0).arch for index in range(3)] == ["sm_86", "sm_100", "sm_120"]
+        assert [Card(index, lambda: 0).arch for index in range(3)] == ["sm_86", "sm_100", "sm_120"]
         with pytest.raises(DeviceError, match=r"compute capability 7\.5"):
-            Gpu(3, lambda: 0)
+            Card(3, lambda: 0)
 
 
 def test_a_12_driver_is_never_handed_a_cubin_from_nvrtc_13(monkeypatch):
@@ -106,7 +107,7 @@ def test_a_12_driver_is_never_handed_a_cubin_from_nvrtc_13(monkeypatch):
         pytest.skip("needs NVRTC 13")
     cache.cubin(tiny())
     with mocked(version=12060) as mock, pytest.raises(kgen.KgenError, match=r"NVRTC 13.*12\.6 driver"):
-        Gpu(0, lambda: 0).load(tiny())
+        Card(0, lambda: 0).current().load(tiny())
     assert mock.functions == []
 
 

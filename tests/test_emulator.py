@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kgen.runtime.devices import GPUS
+from kgen.runtime.devices import CARDS
 from tests.emulator import emulated
 from tests.emulator.tiny import run, tiny_program
 
@@ -27,9 +27,9 @@ def test_emulated_replaces_the_cpu_and_restores_it():
     cpu = torch.device("cpu")
     with emulated("sm_80", sm_count=3) as outer:
         with emulated() as inner:
-            assert GPUS[cpu] is inner
-        assert GPUS[cpu] is outer and (outer.arch, outer.sm_count) == ("sm_80", 3)
-    assert GPUS[cpu] is None
+            assert CARDS[cpu] is inner
+        assert CARDS[cpu] is outer and (outer.arch, outer.sm_count) == ("sm_80", 3)
+    assert CARDS[cpu] is None
 
 
 def test_grid_barriers_and_shuffles():

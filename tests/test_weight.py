@@ -42,7 +42,7 @@ def through_safetensors(w):
 @pytest.mark.parametrize("format", FORMATS, ids=str)
 def test_copies_are_equal_and_independent(format):
     w = weight(format)
-    w._bound = lambda: "addresses, which no copy may inherit"
+    w._bindings[None] = lambda: "addresses, which no copy may inherit"
     for twin in (
         copy.deepcopy(w),
         pickle.loads(pickle.dumps(w)),
@@ -50,7 +50,7 @@ def test_copies_are_equal_and_independent(format):
         through_safetensors(w),
     ):
         assert same_layer(twin._plain(), w._plain()) and twin._input_key == w._input_key
-        assert twin._bound is None and not addresses(twin) & addresses(w)
+        assert not twin._bindings and not addresses(twin) & addresses(w)
 
 
 def test_version_1_of_the_saved_form_keeps_its_meaning():

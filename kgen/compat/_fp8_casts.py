@@ -17,7 +17,7 @@ from kgen.layer import float_name
 from kgen.preparations import QuantizeSpec
 from kgen.runtime import prepare
 from kgen.runtime.arguments import aligned_rows
-from kgen.runtime.devices import GPUS
+from kgen.runtime.devices import gpu_for
 from kgen.runtime.driver import Gpu
 
 _CAST = struct.Struct("QqQQq")
@@ -51,7 +51,7 @@ def per_block_cast_to_fp8(x: torch.Tensor, use_ue8m0: bool) -> tuple[torch.Tenso
 def _checked_gpu(x: torch.Tensor, use_ue8m0: bool) -> Gpu | None:
     if not isinstance(use_ue8m0, bool):
         raise ArgumentTypeError(f"use_ue8m0 must be True or False; got {use_ue8m0!r}")
-    return GPUS[_borrow.checked_tokens("x", x, FLOATS).device]
+    return gpu_for(_borrow.checked_tokens("x", x, FLOATS).device)
 
 
 @lru_cache(maxsize=1024)

@@ -15,7 +15,7 @@ from kgen.formats import FP8_BLOCK, MAX_M, Format, ceil_div, checked_experts, ch
 from kgen.layer import INDEXED_TOKENS
 from kgen.plain import PlainLayer
 from kgen.runtime import arguments
-from kgen.runtime.devices import GPUS
+from kgen.runtime.devices import gpu_for
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 
@@ -80,7 +80,7 @@ class _Product(NamedTuple):
     def launched(self, routing: str = "offsets", routes: torch.Tensor | None = None, m: int = 0) -> bool:
         """False on the CPU, where it does nothing. `m` chooses the kernel for `routes`."""
         x, x_scales, w, w_scales, d, scale_rows = self
-        gpu = GPUS[x.device]
+        gpu = gpu_for(x.device)
         if gpu is None:
             return False
         w = w.contiguous()

@@ -17,7 +17,7 @@ from kgen.errors import ArgumentError
 from kgen.formats import MAX_M, Format, ceil_div, checked_size, round_up
 from kgen.plain import PlainLayer
 from kgen.runtime import arguments, gemm
-from kgen.runtime.devices import GPUS
+from kgen.runtime.devices import gpu_for
 from kgen.runtime.driver import Gpu
 
 _REPACK = struct.Struct("Qqq Qqq Qqq QQ 5i4x")
@@ -60,7 +60,7 @@ def add_product(
     size = None if groups == 1 else math.gcd(groupsize, _LARGEST_GROUP)
     repeats = groupsize // (size or groupsize)
 
-    gpu = GPUS[device]
+    gpu = gpu_for(device)
     if gpu is None:
         mul.add_(
             reference.linear(vec, _plain(bits, size, repeats, k, mat, scales, zeros), None, torch.float32)

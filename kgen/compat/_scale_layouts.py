@@ -13,7 +13,7 @@ from kgen.compat._specs import PackGroupedScalesSpec, TransposeScalesSpec
 from kgen.errors import ArgumentError, ArgumentTypeError
 from kgen.formats import FP8_BLOCK, ceil_div, checked_size, round_up
 from kgen.plain import in_groups
-from kgen.runtime.devices import GPUS
+from kgen.runtime.devices import gpu_for
 
 _TRANSPOSE = struct.Struct("QqqqQ4i")
 _GROUPED = struct.Struct("QqqQQ4i")
@@ -64,7 +64,7 @@ def get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(
     out = sf.new_empty((words, columns), dtype=torch.int32)
     if not words * columns:
         return out
-    gpu = GPUS[sf.device]
+    gpu = gpu_for(sf.device)
     if gpu is None:
         return torch.cat([_exponent_words(group.T).T for group in sf.split(heights)], out=out)
     pointers = ks_tensor.data_ptr(), out.data_ptr()
@@ -97,7 +97,7 @@ def _transposed(sf: torch.Tensor, packed: bool) -> torch.Tensor:
     words, dtype = (ceil_div(columns, 4), torch.int32) if packed else (columns, torch.float32)
     strides = _mn_major_strides(batch, rows, words)
     out = sf.new_empty_strided((*batch, rows, words), strides, dtype=dtype)
-    gpu = GPUS[sf.device]
+    gpu = gpu_for(sf.device)
     if gpu is None:
         return out.copy_(_exponent_words(sf) if packed else sf.detach())
     if sf.numel():

@@ -17,7 +17,7 @@ from kgen.formats import Format, checked_size
 from kgen.layer import float_name
 from kgen.plain import PlainLayer
 from kgen.runtime import arguments, gemm
-from kgen.runtime.devices import GPUS
+from kgen.runtime.devices import gpu_for
 from kgen.runtime.driver import Gpu
 
 __all__ = ["bitnet_int8xint2_linear", "convert_weight_int8_to_int2"]
@@ -64,7 +64,7 @@ def bitnet_int8xint2_linear(
     if ret is not None:
         out_dtype = checked_output("ret", ret, FLOATS, (*tokens, n), device).dtype
 
-    gpu = GPUS[device]
+    gpu = gpu_for(device)
     if gpu is None:
         layer = PlainLayer(Format("w2a8"), from_tiles(input1), torch.ones(n, dtype=torch.float32))
         x = Activation(input0, torch.ones(tokens, dtype=torch.float32), layer.format, torch.float32)

@@ -16,7 +16,7 @@ from kgen.layer import float_name
 from kgen.plain import PlainLayer
 from kgen.preparations import QuantizeSpec
 from kgen.runtime import arguments, prepare
-from kgen.runtime.devices import GPUS
+from kgen.runtime.devices import gpu_for
 from kgen.runtime.driver import Gpu
 
 __all__ = ["per_token_quant_int8", "scaled_mm"]
@@ -26,7 +26,7 @@ _INT8 = (torch.int8,)
 
 def per_token_quant_int8(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """int8 values [..., K], and float32 scales [..., 1]."""
-    gpu = GPUS[_borrow.checked_tokens("x", x, FLOATS).device]
+    gpu = gpu_for(_borrow.checked_tokens("x", x, FLOATS).device)
     values, scales = reference.quantize_int8(x) if gpu is None else _quantizer(gpu, x.shape[-1], x.dtype)(x)
     return values.contiguous(), scales.unsqueeze(-1)
 
@@ -61,7 +61,7 @@ def scaled_mm(
     if bias is not None:
         checked_tensor("bias", bias, FLOATS, (n,), device)
 
-    gpu = GPUS[device]
+    gpu = gpu_for(device)
     if gpu is None:
         layer = PlainLayer(Format("w8a8"), b.T, scale_b.float().flatten())
         return reference.linear(Activation(a, scale_a.float(), layer.format, out_dtype), layer, bias)

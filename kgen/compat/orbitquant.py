@@ -17,7 +17,7 @@ from kgen.layer import float_name
 from kgen.plain import Coding, PlainLayer
 from kgen.preparations import RotateSpec
 from kgen.runtime import arguments, prepare
-from kgen.runtime.devices import GPUS
+from kgen.runtime.devices import gpu_for
 from kgen.runtime.driver import Gpu
 
 __all__ = ["matmul_packed_w4a4_int8", "quantize_activations_packed_w4"]
@@ -67,7 +67,7 @@ def matmul_packed_w4a4_int8(
     token_step = _borrow.checked_float32("activation_scale", activation_scale)
     step = _borrow.checked_float32("weight_scale * activation_scale", weight_step * token_step)
 
-    gpu = GPUS[device]
+    gpu = gpu_for(device)
     if gpu is None:
         steps, unused = torch.tensor([weight_step, token_step], dtype=torch.float32), torch.empty(0)
         coding = Coding(torch.stack((weight_codes, activation_codes)), steps, unused, unused, unused)
@@ -114,7 +114,7 @@ def quantize_activations_packed_w4(
     eps, gain = _borrow.checked_float32("eps", eps), _borrow.checked_float32("inv_sqrt_block", inv_sqrt_block)
     size = _block_size(gain, k)
 
-    gpu = GPUS[device]
+    gpu = gpu_for(device)
     if gpu is None:
         check_range("permutation", permutation, 0, k - 1)
         codes, norms = reference.quantize_rotated(x, permutation, signs, boundaries, size, gain, eps)

@@ -16,7 +16,7 @@ from kgen.formats import MAX_M, Format, hadamard_size, scheme_of
 from kgen.layer import Layer, float_name
 from kgen.preparations import GatherSpec, QuantizeSpec, RotateSpec
 from kgen.runtime import arguments, gemm, prepare
-from kgen.runtime.devices import GPUS
+from kgen.runtime.devices import gpu_for
 from kgen.runtime.driver import Gpu
 from kgen.weight import Weight
 
@@ -31,11 +31,9 @@ class Prepare(NamedTuple):
 def bound(w: Weight) -> Binding:
     if not isinstance(w, Weight):
         raise ArgumentTypeError(f"w must be a kgen.Weight; got {type(w).__name__}")
-    binding: Binding | None = w._bound
-    gpu = GPUS[w._device]
-    if binding is None or binding.gpu is not gpu:
-        binding = w._bound = (ExpertBinding if w._experts else Binding)(w, gpu)
-    return binding
+    gpu = gpu_for(w._device)
+    binding: Binding | None = w._bindings.get(gpu)
+    return binding or w._bindings.setdefault(gpu, (ExpertBinding if w._experts else Binding)(w, gpu))
 
 
 class Binding:

@@ -7,14 +7,14 @@ from functools import partial
 import torch
 
 from kgen.errors import ArgumentError, DeviceError
-from kgen.runtime.driver import Gpu
+from kgen.runtime.driver import Card, Gpu
 from kgen.storage import checked_device
 
 
-class _Gpus(dict[torch.device, Gpu | None]):
+class _Cards(dict[torch.device, Card | None]):
     """Maps a tensor's device to its card, or to None where the PyTorch reference does the work."""
 
-    def __missing__(self, device: torch.device) -> Gpu | None:
+    def __missing__(self, device: torch.device) -> Card | None:
         if device.type in ("cpu", "meta"):
             return self.setdefault(device, None)
         if device.type != "cuda" or torch.version.hip:
@@ -22,16 +22,22 @@ class _Gpus(dict[torch.device, Gpu | None]):
         torch.cuda.init()
         # torch.cuda.current_stream() would cost more than the launch itself.
         current_stream = partial(torch._C._cuda_getCurrentRawStream, device.index)
-        return self.setdefault(device, Gpu(device.index, current_stream))
+        return self.setdefault(device, Card(device.index, current_stream))
 
 
-GPUS = _Gpus()
+CARDS = _Cards()
+
+
+def gpu_for(device: torch.device) -> Gpu | None:
+    """Where this thread's kernels for `device` run just now."""
+    card = CARDS[device]
+    return None if card is None else card.current()
 
 
 def required_gpu(device: torch.device | str | int | None) -> Gpu:
     """The card behind `device`, by default the current one."""
     default = "cuda" if torch.cuda.is_available() else "cpu"
-    if gpu := GPUS[checked_device(default if device is None else device)]:
+    if gpu := gpu_for(checked_device(default if device is None else device)):
         return gpu
     if device is None:
         raise DeviceError('PyTorch sees no GPU: to compile without one, name a target such as arch="sm_90a"')

@@ -1,7 +1,8 @@
-"""A stand-in for kgen.runtime.driver.Gpu, whose memory is that of CPU tensors."""
+"""A stand-in for the driver's Card and Gpu, whose memory is that of CPU tensors."""
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import random
 import re
@@ -13,7 +14,7 @@ from functools import cache
 import torch
 
 from kgen.program import HOPPER, SHARED_BYTES, Program, capability, checked_arch
-from kgen.runtime.devices import GPUS
+from kgen.runtime.devices import CARDS
 from tests.emulator import build, tensors
 from tests.emulator.build import EmulatorError
 
@@ -88,6 +89,15 @@ class EmulatedGpu:
         self.arch, self.sm_count = checked_arch(arch), sm_count
         self.launched: list[Program] = []
         self._seeds = random.Random(seed)
+        self._shares = {sm_count: self}
+
+    def current(self) -> EmulatedGpu:
+        return self
+
+    def limited_to(self, sm_count: int) -> EmulatedGpu:
+        share = copy.copy(self)  # whose launches go on the same list
+        share.sm_count = min(sm_count, self.sm_count)
+        return self._shares.setdefault(share.sm_count, share)
 
     def compile_ahead(self, programs: list[Program]) -> None:
         """NVRTC has no part in an emulated run."""
@@ -141,8 +151,8 @@ class EmulatedGpu:
 def emulated(arch: str = HOPPER, sm_count: int = 4, seed: int = 0) -> Iterator[EmulatedGpu]:
     """Inside this block, kgen treats the CPU as a GPU. The seed orders blocks, warps and copies."""
     cpu, gpu = torch.device("cpu"), EmulatedGpu(arch, sm_count, seed)
-    previous, GPUS[cpu] = GPUS[cpu], gpu  # type: ignore[assignment]
+    previous, CARDS[cpu] = CARDS[cpu], gpu  # type: ignore[assignment]
     try:
         yield gpu
     finally:
-        GPUS[cpu] = previous
+        CARDS[cpu] = previous
