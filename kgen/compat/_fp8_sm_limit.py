@@ -6,7 +6,7 @@ import torch
 
 from kgen.errors import DeviceError
 from kgen.formats import checked_size
-from kgen.runtime.devices import GPUS
+from kgen.runtime.devices import gpu_for
 from kgen.runtime.driver import Gpu
 
 _limit: int | None = None  # one for the process, as in DeepGEMM
@@ -14,7 +14,8 @@ _limit: int | None = None  # one for the process, as in DeepGEMM
 
 def get_num_sms() -> int:
     """The limit, or else all the SMs of the current GPU."""
-    return _limit or _current_gpu().sm_count
+    whole = _current_gpu().sm_count
+    return min(_limit or whole, whole)
 
 
 def set_num_sms(new_num_sms: int) -> None:
@@ -26,12 +27,12 @@ def set_num_sms(new_num_sms: int) -> None:
 
 
 def limited_gpu(device: torch.device) -> Gpu | None:
-    gpu = GPUS[device]
+    gpu = gpu_for(device)
     return gpu.limited_to(_limit) if _limit and gpu else gpu
 
 
 def _current_gpu() -> Gpu:
-    device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else None
-    if gpu := GPUS[device or torch.device("cpu")]:
+    device = torch.device(f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_available() else "cpu")
+    if gpu := gpu_for(device):
         return gpu
     raise DeviceError("get_num_sms and set_num_sms need a GPU; PyTorch sees none")
