@@ -37,8 +37,8 @@ class Trial:
         self._quantized = self._quantize(dice) if layer.preparation else None
         self._weight = None
         if layer.storage == "packed" and layer.routing == "offsets":
-            weight = Weight._from_experts(self._plains) if layer.experts else Weight._from_plain(self._plain)
-            self._weight = weight.to(device)
+            weights = [Weight._from_plain(plain) for plain in self._plains]
+            self._weight = (Weight.stack(weights) if layer.experts else weights[0]).to(device)
         self._borrowed = None if self._weight else self._borrow()
 
     def _quantize(self, dice: Dice) -> Activation:

@@ -37,7 +37,7 @@ class Activation:
         kind = scheme_of(format).activation
         if kind not in VALUE_TYPES:
             raise ArgumentError(f"format must quantize its activations; got {format}, which takes floats")
-        checked_tensor("values", values, [VALUE_TYPES[kind]])
+        values = checked_tensor("values", values, [VALUE_TYPES[kind]])
         if values.dim() == 0 or values.shape[-1] == 0:
             raise ArgumentError(f"values must have shape [..., K] with K >= 1; got {list(values.shape)}")
         self._values = values

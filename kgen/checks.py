@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
+from torch.compiler import is_compiling
 
 from kgen.errors import ArgumentError, ArgumentTypeError, DeviceError
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+_NO_DISPATCH = torch.Tensor.__torch_dispatch__
 
 
 def checked_tensor(
@@ -19,6 +22,7 @@ def checked_tensor(
     shape: Sequence[int] | None = None,
     device: torch.device | None = None,
 ) -> torch.Tensor:
+    """Use the result in place of `value`: it is a copy, if `value`'s bytes are not its values."""
     if not isinstance(value, torch.Tensor):
         raise ArgumentTypeError(f"{name} must be a torch.Tensor; got {type(value).__name__}")
     if value.dtype not in dtypes:
@@ -32,7 +36,44 @@ def checked_tensor(
             raise ArgumentError(f"{name} must be on the CPU or a CUDA device; got {value.device}")
     elif value.device != device:
         raise ArgumentError(f"{name} must be on {device}, with the other tensors; got {value.device}")
-    return value
+    # A traced tensor has no bytes. Its operator checks the real one.
+    return value if is_compiling() or _holds_its_values(value) else _resolved(name, value)
+
+
+def _holds_its_values(tensor: torch.Tensor) -> bool:
+    if type(tensor).__torch_dispatch__ is not _NO_DISPATCH or tensor.is_neg():
+        return False
+    try:
+        return tensor.data_ptr() != 0 or tensor.numel() == 0
+    except RuntimeError:  # one of torch.func's wrappers
+        return False
+
+
+def _resolved(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    """A copy has its sign applied, its zeros written, or its collective awaited."""
+    lazy = type(tensor).__torch_dispatch__ is not _NO_DISPATCH or tensor.is_neg() or tensor._is_zerotensor()
+    if lazy and _holds_its_values(copy := tensor.clone()):
+        return copy
+    raise _not_in_memory(name, tensor)
+
+
+def _not_in_memory(name: str, tensor: torch.Tensor) -> ArgumentTypeError:
+    found = "a lazily negated one" if tensor.is_neg() else f"a {type(tensor).__name__} with no such memory"
+    return ArgumentTypeError(f"{name} must be a plain tensor, whose memory holds its values; got {found}")
+
+
+def checked_in_place(
+    name: str,
+    value: object,
+    dtypes: Sequence[torch.dtype],
+    shape: Sequence[int],
+    device: torch.device | None,
+) -> torch.Tensor:
+    """For a tensor that is written or kept, for which a copy would not do."""
+    tensor = checked_tensor(name, value, dtypes, shape, device)
+    if tensor is not value:
+        raise _not_in_memory(name, cast(torch.Tensor, value))
+    return tensor
 
 
 def checked_matrix(name: str, value: object, dtypes: Sequence[torch.dtype], axes: str) -> torch.Tensor:
@@ -45,7 +86,7 @@ def checked_matrix(name: str, value: object, dtypes: Sequence[torch.dtype], axes
 def checked_output(
     name: str, value: object, dtypes: Sequence[torch.dtype], shape: Sequence[int], device: torch.device
 ) -> torch.Tensor:
-    out = checked_tensor(name, value, dtypes, shape, device)
+    out = checked_in_place(name, value, dtypes, shape, device)
     if not out.is_contiguous() and torch._debug_has_internal_overlap(out) == 1:
         raise ArgumentError(f"{name} must not repeat its elements; got strides {list(out.stride())}")
     if out.requires_grad and torch.is_grad_enabled():
@@ -75,7 +116,7 @@ def refuse_capture(action: str, device: torch.device) -> None:
     if device.type == "cuda":
         with torch.cuda.device(device):
             if torch.cuda.is_current_stream_capturing():
-                raise DeviceError(f"{action} synchronizes the GPU: call it outside CUDA graph capture")
+                raise DeviceError(f"{action} waits for the GPU: call it outside CUDA graph capture")
 
 
 def either(choices: Sequence[object]) -> str:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 from kgen.errors import ArgumentError, ArgumentTypeError
+from kgen.forks import cached_property
 
 SEGMENT_BYTES = 64  # the unit of the fragment contract: see docs/architecture.md
 FP8_BLOCK = 128

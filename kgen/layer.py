@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
 
 from kgen.errors import ArgumentError, ArgumentTypeError, DeviceError
+from kgen.forks import cached_property
 from kgen.formats import (
     FP8_BLOCK,
     MAX_K,

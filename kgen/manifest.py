@@ -88,6 +88,12 @@ def read(path: Path, archs: Sequence[str] = ()) -> list[Need]:
     return list(dict.fromkeys(needs))
 
 
+def need_of(line: str) -> Need:
+    """The inverse of `line_of`."""
+    given = json.loads(line)
+    return _need(given, given["arch"])
+
+
 def _objects(path: Path) -> Iterator[tuple[int, Any]]:
     """Each value with its line number, even after a formatter has spread it out or made a list."""
     text, end, number = jsonfile.read_text(path), 0, 1

@@ -16,6 +16,7 @@ from kgen.errors import ArgumentError, ArgumentTypeError
 from kgen.layer import Layer
 from kgen.runtime import gemm
 from kgen.runtime.binding import Binding, ExpertBinding, bound
+from kgen.runtime.driver import Gpu
 from kgen.spec import Spec
 from kgen.weight import Weight
 
@@ -77,10 +78,10 @@ def quantize_activation(x: torch.Tensor, w: Weight) -> Activation:
 class PinnedCall:
     """A Kernel's call: `linear`, held to one layer and to the specializations chosen for one M."""
 
-    def __init__(self, layer: Layer, choose: Callable[[bool], Spec]) -> None:
+    def __init__(self, layer: Layer, choose: Callable[[Gpu, bool], Spec]) -> None:
         self._layer = layer
         self._dtype, self._out_dtype = gemm.TORCH_TYPES[layer.dtype], gemm.TORCH_TYPES[layer.out_dtype]
-        self._gemm = cache(lambda gpu, floats: gemm.loaded(gpu, choose(floats)))
+        self._gemm = cache(lambda gpu, floats: gemm.loaded(gpu, choose(gpu, floats)))
 
     def run(
         self, x: torch.Tensor | Activation, w: Weight, bias: torch.Tensor | None, out: torch.Tensor | None

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +12,8 @@ import torch
 from kgen.formats import FP8_BLOCK, Format, ceil_div, group_count, scheme_of
 
 _CHUNK_VALUES = 1 << 24  # 64 MiB a float32 temporary, and still enough to fill a GPU
+_TEMPORARY_BYTES = 32  # the most that a quantizer holds for one value
+_chunk_values = ContextVar("chunk_values", default=_CHUNK_VALUES)
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,8 +55,18 @@ def scales_shape(format: Format, n: int, k: int) -> tuple[int, ...]:
 
 def row_chunks(rows: int, width: int) -> Iterator[slice]:
     """Runs of rows whose temporaries stay small. Each starts on an fp8 scale block."""
-    step = max(1, _CHUNK_VALUES // (width * FP8_BLOCK)) * FP8_BLOCK
+    step = max(1, _chunk_values.get() // (width * FP8_BLOCK)) * FP8_BLOCK
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
+
+
+@contextmanager
+def temporaries_within(size: float) -> Iterator[None]:
+    """Inside, runs of rows are short enough for their temporaries to fit `size` bytes."""
+    token = _chunk_values.set(min(_CHUNK_VALUES, int(size / _TEMPORARY_BYTES)))
+    try:
+        yield
+    finally:
+        _chunk_values.reset(token)
 
 
 def in_groups(values: torch.Tensor, size: int) -> torch.Tensor:

@@ -14,10 +14,11 @@ from kgen.codes import checked_shape
 from kgen.coding import checked_coding
 from kgen.formats import Format, as_format, checked_experts, hadamard_size, scheme_of
 from kgen.microscales import powers_of_two
-from kgen.plain import PlainLayer, code_dtype, in_groups, row_chunks
+from kgen.plain import PlainLayer, code_dtype, in_groups, row_chunks, temporaries_within
 from kgen.weight import Weight
 
 _TERNARY_THRESHOLD = 0.75  # of a row's mean magnitude: about the least error for normal weights
+_SPARE = 0.4  # what quantizing a stack may hold beside its result, as a share of that
 _TINY = torch.finfo(torch.float32).tiny
 
 
@@ -26,7 +27,9 @@ def quantize(weight: torch.Tensor, format: str | Format, **options: Any) -> Weig
     chosen = as_format(format, **options)
     if isinstance(weight, torch.Tensor) and weight.dim() == 3:
         checked_experts("E of weight", len(weight), max(1, weight.shape[1]))
-        return Weight._from_experts(quantize_plain(expert, chosen) for expert in weight)
+        result_bytes, unpacked_bytes = weight.numel() * chosen.bits / 8, weight[0].numel()
+        with temporaries_within(_SPARE * result_bytes - unpacked_bytes):
+            return Weight._from_experts(len(weight), lambda expert: quantize_plain(weight[expert], chosen))
     return Weight._from_plain(quantize_plain(weight, chosen))
 
 

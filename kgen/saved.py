@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import fields
 
 import torch
@@ -38,8 +38,11 @@ def save(layer: PlainLayer) -> dict[str, torch.Tensor]:
     }
 
 
-def save_experts(layers: Iterable[PlainLayer]) -> dict[str, torch.Tensor]:
-    state = stacking.stacked([save(layer) for layer in layers])
+def save_experts(count: int, layer_for: Callable[[int], PlainLayer]) -> dict[str, torch.Tensor]:
+    stack = stacking.Stack(count)
+    for expert in range(count):
+        stack.add(save(layer_for(expert)))
+    state = stack.tensors
     format, shape = _read_header(state)
     return state | {"header": _header(format, [len(state["codes"]), *shape], state["header"].device)}
 
@@ -61,8 +64,10 @@ def load(state: Mapping[str, torch.Tensor]) -> PlainLayer:
     expected = _entries(format, n, k, state)
     if state.keys() != {"header", *expected}:
         raise ArgumentError(f"state of {format} must hold {['header', *expected]}; got {list(state)}")
-    for name, (dtype, shape) in expected.items():
-        checked_tensor(f"state[{name!r}]", state[name], [dtype], shape)
+    state = {
+        name: checked_tensor(f"state[{name!r}]", state[name], [dtype], shape)
+        for name, (dtype, shape) in expected.items()
+    }
 
     codes = state["codes"].new_empty((n, k))
     for rows in row_chunks(n, k):

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Mapping
 
 import torch
 
-from kgen.checks import checked_tensor
+from kgen.checks import checked_in_place
 from kgen.errors import ArgumentError, ArgumentTypeError, DeviceError
 from kgen.formats import Format, hadamard_size, scheme_of
 
@@ -21,7 +21,7 @@ def checked_storage(tensors: object, like: Mapping[str, torch.Tensor]) -> dict[s
         raise ArgumentError(f"tensors must hold {list(like)}; got {list(tensors)}")
     adopted, device = {}, None
     for name, model in like.items():
-        tensor = checked_tensor(f"tensors[{name!r}]", tensors[name], [model.dtype], model.shape, device)
+        tensor = checked_in_place(f"tensors[{name!r}]", tensors[name], [model.dtype], model.shape, device)
         if not tensor.is_contiguous() or tensor.data_ptr() % _ALIGNMENT:
             raise ArgumentError(
                 f"tensors[{name!r}] must be contiguous and start on a multiple of {_ALIGNMENT} bytes; "
@@ -59,8 +59,14 @@ def checked_device(device: torch.device | str | int) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if target.index is None else target
 
 
-def synchronize(device: torch.device) -> None:
-    """The whole device, since the weight's next reader or its last one may be on any stream."""
+def await_filling(device: torch.device) -> None:
+    """For new storage, which only this stream has written. Its first reader may be on any stream."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+
+
+def await_all_streams(device: torch.device) -> None:
+    """For storage that others hold, and may be reading or writing on any stream."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
 

@@ -11,10 +11,11 @@ import torch
 
 from kgen import operands
 from kgen.activation import VALUE_TYPES, Activation
-from kgen.checks import FLOATS, checked_float_type, checked_tensor, refuse_capture
+from kgen.checks import FLOATS, checked_float_type, checked_in_place, checked_tensor, refuse_capture
 from kgen.errors import ArgumentError, ArgumentTypeError, GradientError
 from kgen.formats import FP8_BLOCK, ceil_div, scheme_of
 from kgen.runtime.binding import ExpertBinding, bound, check_rotation
+from kgen.storage import await_all_streams
 from kgen.weight import Weight
 
 Tensor = torch.Tensor
@@ -36,7 +37,7 @@ def linear(
     """Checks only what the operator could not be called with. It checks the rest when it runs."""
     out_dtype, arguments = _checked(x, w, bias, out, out_dtype)
     y = torch.ops.kgen.linear(*arguments, out_dtype)
-    return y if out is None else checked_tensor("out", out, [out_dtype], y.shape, y.device).copy_(y)
+    return y if out is None else checked_in_place("out", out, [out_dtype], y.shape, y.device).copy_(y)
 
 
 def grouped_linear(
@@ -49,9 +50,9 @@ def grouped_linear(
     out_dtype: torch.dtype | None,
 ) -> Tensor:
     out_dtype, arguments = _checked(x, w, bias, out, out_dtype)
-    checked_tensor("offsets", offsets, [torch.int32])
+    offsets = checked_tensor("offsets", offsets, [torch.int32])
     if rows is not None:
-        checked_tensor("rows", rows, [torch.int32])
+        rows = checked_tensor("rows", rows, [torch.int32])
     y = torch.ops.kgen.grouped_linear(*arguments, out_dtype, offsets, rows, out)
     return y if out is None else out.copy_(y)
 
@@ -67,7 +68,7 @@ def _checked(
     else:
         values, scales, dtype = checked_tensor("x", x, FLOATS), None, x.dtype
     if bias is not None:
-        checked_tensor("bias", bias, FLOATS)
+        bias = checked_tensor("bias", bias, FLOATS)
     if out is not None:
         out_dtype = checked_tensor("out", out, FLOATS if out_dtype is None else [out_dtype]).dtype
     out_dtype = dtype if out_dtype is None else checked_float_type("out_dtype", out_dtype)
@@ -92,6 +93,7 @@ def _weight(storage: list[Tensor], description: str) -> Weight:
     # Something copied the storage, as a reloaded export does. Adopting it waits for that copy to finish.
     refuse_capture("multiplying by a copy of a Weight's tensors", storage[0].device)
     format, _, k, names = operands.described(description)
+    await_all_streams(storage[0].device)
     return Weight._adopting(format, k, {name: t.detach().contiguous() for name, t in zip(names, storage)})
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -20,7 +20,7 @@ class Weight:
     """A quantized [N, K] matrix, or [E, N, K] experts. `kgen.quantize` and the class methods make one.
 
     Kernels may read a weight before the kernel ahead of them has finished. So on a GPU, whatever writes
-    or adopts its storage synchronizes the device, and is refused during CUDA graph capture.
+    or adopts its storage waits until that is written, and is refused during CUDA graph capture.
     """
 
     __slots__ = (
@@ -54,7 +54,7 @@ class Weight:
         self._device = tensors["codes"].device
         self._bindings: dict[Any, Any] = {}  # the runtime's caches of addresses
         self._operands = Operands(self)
-        storage.synchronize(self._device)
+        storage.await_filling(self._device)
         self._input_key = storage.input_key(format, k, tensors)
 
     @classmethod
@@ -63,8 +63,20 @@ class Weight:
         return cls._adopting(layer.format, layer.codes.shape[1], packing.pack(layer))
 
     @classmethod
-    def _from_experts(cls, layers: Iterable[PlainLayer]) -> Weight:
-        return cls.stack([cls._from_plain(layer) for layer in layers])
+    def _from_experts(cls, count: int, layer_for: Callable[[int], PlainLayer]) -> Weight:
+        """Holds one expert at a time beside the result."""
+        stack, format = stacking.Stack(count), None
+        for expert in range(count):
+            layer = layer_for(expert)
+            refuse_capture("packing a weight", layer.codes.device)
+            if format not in (None, layer.format):
+                del stack, layer
+                return cls._from_experts(count, lambda expert: slicing.widened(layer_for(expert)))
+            format, k, packed = layer.format, layer.codes.shape[1], packing.pack(layer)
+            del layer
+            stack.add(packed)
+            del packed
+        return cls._adopting(cast(Format, format), k, stack.tensors)
 
     def _plain(self, expert: int = 0) -> PlainLayer:
         tensors = stacking.of_expert(self._tensors, expert) if self._experts else self._tensors
@@ -74,7 +86,7 @@ class Weight:
         """A weight with as many experts as this one, or likewise none."""
         if not self._experts:
             return self._from_plain(layer_for(0))
-        return self._from_experts(map(layer_for, range(self._experts)))
+        return self._from_experts(self._experts, layer_for)
 
     @classmethod
     def from_codes(
@@ -169,11 +181,11 @@ class Weight:
         storage.check_same_layout(other._tensors, self._tensors)
         for end in (self._device, other._device):
             refuse_capture("Weight.copy_", end)
-        storage.synchronize(self._device)
+        storage.await_all_streams(self._device)
         with torch.inference_mode():  # tensors made in inference mode can be written only in it
             for name, tensor in self._tensors.items():
                 tensor.copy_(other._tensors[name])
-        storage.synchronize(self._device)
+        storage.await_filling(self._device)
         self._input_key = storage.input_key(self._format, self._k, self._tensors)
         return self
 
@@ -188,7 +200,7 @@ class Weight:
         stop = checked_size("stop", stop, start + 1, self.shape[dim])
         refuse_capture("Weight.shard", self._device)
         if dim == dims - 3:
-            return self._from_experts(map(self._plain, range(start, stop)))
+            return self._from_experts(stop - start, lambda expert: self._plain(start + expert))
         cut = slicing.cut_columns if dim == dims - 1 else slicing.cut_rows
         return self._made(lambda expert: cut(self._plain(expert), start, stop))
 
@@ -227,7 +239,7 @@ class Weight:
         """A copy in the saved form, which later releases load too. It holds only tensors."""
         refuse_capture("Weight.state_dict", self._device)
         if self._experts:
-            return saved.save_experts(map(self._plain, range(self._experts)))
+            return saved.save_experts(self._experts, self._plain)
         return saved.save(self._plain())
 
     @classmethod
@@ -236,7 +248,7 @@ class Weight:
         if isinstance(state, Mapping) and isinstance(state.get("codes"), torch.Tensor):
             refuse_capture("Weight.from_state_dict", state["codes"].device)
         if experts := saved.split_experts(state):
-            return cls._from_experts(map(saved.load, experts))
+            return cls._from_experts(len(experts), lambda expert: saved.load(experts[expert]))
         return cls._from_plain(saved.load(state))
 
     @property
@@ -251,6 +263,7 @@ class Weight:
         """A weight of this format and shape that lives in the caller's tensors, which mirror `tensors`."""
         adopted = storage.checked_storage(tensors, like=self._tensors)
         refuse_capture("Weight.with_tensors", adopted["codes"].device)
+        storage.await_all_streams(adopted["codes"].device)
         return self._adopting(self._format, self._k, adopted)
 
     def __copy__(self) -> Weight:

@@ -42,8 +42,7 @@ def test_each_expert_call_has_its_own_routing_and_a_wrong_one_is_caught(bench, a
 
 
 def test_deep_gemms_layouts_give_the_right_answer_through_its_drop_in(bench, adapters, monkeypatch):
-    stand_in = SimpleNamespace(**vars(deep_gemm), utils=deep_gemm, set_pdl=lambda on: None)
-    stand_in.fp8_m_grouped_gemm_nt_masked = deep_gemm.m_grouped_fp8_gemm_nt_masked
+    stand_in = SimpleNamespace(**vars(deep_gemm), set_pdl=lambda on: None)
     monkeypatch.setitem(sys.modules, "deep_gemm", stand_in)
     variants = dict(adapters.deep_gemm(bench.suite.Case("experts4", "fp8", 5, 32, 128), 2))
     assert variants["deepgemm-masked"][0]().shape == (4, 128, 32)

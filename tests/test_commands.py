@@ -59,7 +59,7 @@ def test_info_describes_this_machine(run, folder):
 @pytest.mark.parametrize(
     ("machine", "torch_cuda", "settings", "problem"),
     [
-        (probe.Machine(12040, [H100]), "12.8", {}, r"NVRTC 13\.0.*12\.4 driver.*pip install"),
+        (probe.Machine(12040, [H100]), "12.8", {}, r"NVRTC 13\..*12\.4 driver.*pip install"),
         (probe.Machine(12040, [H100]), "13.0", {}, r"torch is built for CUDA 13\.0.*update the driver"),
         (probe.Machine(12040, [H100]), "12.8", {}, "1 cached kernels.*KGEN_NVRTC=12"),
         (probe.Machine(13000, [H100]), None, {}, "install a CUDA build"),
@@ -75,8 +75,8 @@ def test_info_names_a_mismatch_and_its_cure(run, monkeypatch, folder, machine, t
     entry.write(folder, entry.Entry("0" * 40, "k", "sm_90a", "", nvrtc.Compiled(b"", "", (13, 0))))
     monkeypatch.setattr(probe, "machine", lambda: machine)
     monkeypatch.setattr(torch.version, "cuda", torch_cuda)
-    monkeypatch.setattr(nvrtc, "_bound", [(13, 0)])
-    monkeypatch.setattr(nvrtc, "installed", dict)
+    newest = nvrtc._library([13])
+    monkeypatch.setattr(nvrtc, "_library", lambda majors: newest)
     for name, value in settings.items():
         monkeypatch.setenv(name, value)
     status, output = run("info")

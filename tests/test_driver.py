@@ -13,11 +13,11 @@ import torch
 import kgen
 from kgen import prebuild
 from kgen.errors import CompileError, DeviceError
-from kgen.runtime import cache, nvrtc
+from kgen.runtime import cache, entry, nvrtc
 from kgen.runtime.driver import Card
 from tests.layers import assert_matches_reference, normal, random_weight
 from tests.mock_driver import STRICT, mocked
-from tests.sandbox import TINY, empty_cache, python, tiny
+from tests.sandbox import TINY, empty_cache, needs_both_compilers, python, tiny
 
 WORD = b"argument"
 
@@ -102,13 +102,13 @@ def test_a_card_gets_the_architecture_that_it_can_run():
             Card(3, lambda: 0)
 
 
-def test_a_12_driver_is_never_handed_a_cubin_from_nvrtc_13(monkeypatch):
-    if nvrtc.version()[0] != 13:
-        pytest.skip("needs NVRTC 13")
-    cache.cubin(tiny())
-    with mocked(version=12060) as mock, pytest.raises(kgen.KgenError, match=r"NVRTC 13.*12\.6 driver"):
+@needs_both_compilers
+def test_a_12_driver_is_never_handed_a_cubin_from_nvrtc_13():
+    newest = cache.cubin(tiny())
+    with mocked(version=12060) as mock:
         Card(0, lambda: 0).current().load(tiny())
-    assert mock.functions == []
+    older = cache.find(entry.key_of(tiny()), [12], cache.folders())
+    assert [function.cubin for function in mock.functions] == [older.cubin] != [newest]
 
 
 @pytest.mark.parametrize(("scheme", "m"), [("w4a16", 1), ("w8a8", 64), ("w4a4", 300)])
@@ -208,7 +208,7 @@ def test_a_child_forked_during_a_compile_does_not_keep_others_waiting(folder):
     script = TINY + (
         "import os\n"
         "from kgen.runtime import entry\n"
-        "cache._PATIENCE_SECONDS = -1\n"
+        "cache._PATIENCE_SECONDS = 3600\n"
         "with cache.turn_to_compile(cache.writable_folder(), entry.key_of(tiny)):\n"
         "    ended, running = os.pipe()\n"
         "    if os.fork() == 0:\n"

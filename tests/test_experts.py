@@ -20,7 +20,7 @@ COUNTS = [3, 0, 70, 1, 0, 9]
 
 def experts(format, count=6, device="cpu", n=N):
     format = Format(format) if isinstance(format, str) else format
-    return Weight._from_experts(random_layer(format, n, K, seed) for seed in range(count)).to(device)
+    return Weight._from_experts(count, lambda seed: random_layer(format, n, K, seed)).to(device)
 
 
 def offsets_of(counts, device="cpu"):

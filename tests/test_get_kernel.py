@@ -1,12 +1,14 @@
 """get_kernel's arguments, and what a Kernel takes and refuses."""
 
 import copy
+import pickle
 from dataclasses import replace
 
 import pytest
 import torch
 
 import kgen
+from kgen import space
 from kgen.layer import Layer
 from kgen.spec import MmaSpec, WgmmaRsSpec, WgmmaSsSpec
 from tests.emulator import emulated
@@ -155,3 +157,14 @@ def test_a_kernels_first_call_can_be_traced_whole(device):
     x = normal(7, K, device=device)
     compiled = torch.compile(lambda x: kernel(x, w), backend="eager", fullgraph=True)
     assert_matches_reference(compiled(x), x, w)
+
+
+@pytest.mark.parametrize("chosen", [False, True])
+def test_a_kernel_pickles_after_a_call(chosen, device):
+    kernel = kgen.get_kernel("w8a8", 4, 32, 256, device=device)
+    if chosen:
+        other = next(spec for spec in space.candidates(kernel.spec.layer, 4) if spec != kernel.spec)
+        kernel = kgen.get_kernel("w8a8", 4, 32, 256, device=device, spec=other)
+    x, w = normal(4, 256, device=device), random_weight("w8a8", 32, 256, device)
+    y, twin = kernel(x, w), pickle.loads(pickle.dumps(kernel))
+    assert twin.spec == kernel.spec and torch.equal(twin(x, w), y)

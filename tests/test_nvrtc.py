@@ -60,10 +60,19 @@ def test_each_wheel_compiles_alone(major):
     assert python("-c", only + WHICH, 13000, LD_LIBRARY_PATH="") == f"{major}\n"
 
 
+@needs_both_compilers
+def test_one_process_compiles_for_drivers_of_both_versions():
+    script = (
+        TINY + "print(*(nvrtc.compile_program(tiny, driver).version[0] for driver in (None, 12040, 13000)))"
+    )
+    assert python("-c", script) == "13 12 13\n"
+
+
+@needs_both_compilers
 def test_a_compiler_newer_than_the_driver_is_named_with_its_cure(monkeypatch):
-    monkeypatch.setattr(nvrtc, "_bound", [(13, 0)])
-    monkeypatch.setattr(nvrtc, "installed", dict)
-    with pytest.raises(CompileError, match=r"NVRTC 13\.0.*CUDA 12\.4 driver.*nvidia-cuda-nvrtc-cu12"):
+    newest = nvrtc._library([13])
+    monkeypatch.setattr(nvrtc, "_library", lambda majors: newest)
+    with pytest.raises(CompileError, match=r"NVRTC 13\..*CUDA 12\.4 driver.*nvidia-cuda-nvrtc-cu12"):
         nvrtc.compile_program(tiny(), 12040)
     with pytest.raises(CompileError, match=r"CUDA 11\.8 driver.*update the driver"):
         nvrtc.compile_program(tiny(), 11080)

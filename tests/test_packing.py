@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -87,7 +89,7 @@ def test_saved_codes_are_a_little_endian_bit_stream(bits, values):
 def test_chunks_and_strides_leave_the_packing_alone(format, monkeypatch):
     layer = random_layer(format, 300, 512)
     whole = packing.pack(layer)
-    monkeypatch.setattr(plain, "_CHUNK_VALUES", 1)
+    monkeypatch.setattr(plain, "_chunk_values", SimpleNamespace(get=lambda: 1))
     transposed = plain.PlainLayer(**vars(layer) | {"codes": layer.codes.T.contiguous().T})
     assert torch.equal(packing.pack(transposed)["codes"], whole["codes"])
     assert same_layer(packing.unpack(format, 512, whole), layer)

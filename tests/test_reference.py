@@ -3,6 +3,7 @@
 import math
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -144,7 +145,7 @@ def test_quantize_is_as_close_as_its_bits_allow(format, monkeypatch):
     assert relative_error(w.dequantize(), weight) < WEIGHT_ERROR.get(format.scheme, 0.01)
     y = reference.linear(x, w._plain())
     assert relative_error(y, x @ w.dequantize().T) < {"w4a4": 0.11, "fp8": 0.03}.get(format.scheme, 0.01)
-    monkeypatch.setattr(plain, "_CHUNK_VALUES", 1)
+    monkeypatch.setattr(plain, "_chunk_values", SimpleNamespace(get=lambda: 1))
     assert same_layer(quantize_plain(weight, format), w._plain())
     torch.testing.assert_close(reference.linear(x, w._plain()), y)
 

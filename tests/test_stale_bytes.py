@@ -184,3 +184,39 @@ def test_copy_takes_effect_between_two_calls_in_a_stream(scheme, mainloop):
     torch.cuda.synchronize()
     assert torch.equal(before, kernel(x, old)) and torch.equal(after, kernel(x, new))
     assert_matches_reference(after, x, new)
+
+
+WAYS_TO_MAKE = {
+    "to": lambda w: w.to("cpu").to(GPU),
+    "quantize": lambda w: kgen.quantize(w.dequantize(), w.format),
+    "from_state_dict": lambda w: kgen.Weight.from_state_dict(w.state_dict()),
+    "cat and shard": lambda w: kgen.Weight.cat([w, w]).shard(0, N, 2 * N),
+}
+
+
+@pytest.mark.parametrize("make", WAYS_TO_MAKE.values(), ids=WAYS_TO_MAKE)
+def test_a_new_weight_waits_for_its_own_stream_and_no_other(make):
+    w, x = kgen.quantize(normal(N, K, device=GPU), "w8a8"), normal(M, K, device=GPU)
+    expected, busy, reader = kgen.linear(x, make(w)), torch.cuda.Stream(), torch.cuda.Stream()
+    with torch.cuda.stream(reader):
+        kgen.linear(x, w)  # so that this stream has memory of its own
+    torch.cuda.synchronize()
+    with torch.cuda.stream(busy):
+        torch.cuda._sleep(4_000_000_000)
+    torch.cuda._sleep(100_000_000)
+    made = make(w)
+    assert torch.cuda.current_stream().query() and not busy.query()
+    with torch.cuda.stream(reader):
+        assert torch.equal(kgen.linear(x, made), expected)
+    torch.cuda.synchronize()
+
+
+def test_adopted_storage_waits_for_a_write_on_any_stream():
+    w, x = random_weight("w8a8", N, K, GPU), normal(M, K, device=GPU)
+    expected, own = kgen.linear(x, w), {name: torch.zeros_like(t) for name, t in w.tensors.items()}
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(400_000_000)
+        for name, tensor in w.tensors.items():
+            own[name].copy_(tensor)
+    assert torch.equal(kgen.linear(x, w.with_tensors(own)), expected)

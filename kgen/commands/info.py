@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _torch(machine: probe.Machine) -> Rows:
     try:
-        import torch  # first, as in a real run: the NVRTC that torch loads is the one kgen gets
+        import torch
     except ImportError:
         yield "torch", "not installed: kernels can be built but not run"
         return

@@ -32,7 +32,8 @@ def per_token_cast_to_fp8(
 
     `use_packed_ue8m0` gives the scales as int32 [..., ceil(K / 512)], four exponent bytes to a word.
     """
-    gpu = _checked_gpu(x, use_ue8m0, gran_k)
+    x = _checked(x, use_ue8m0, gran_k)
+    gpu = limited_gpu(x.device)
     check_flag("use_packed_ue8m0", use_packed_ue8m0)
     if use_packed_ue8m0 and not use_ue8m0:
         raise ArgumentError("use_ue8m0 must be True where use_packed_ue8m0 is; got False")
@@ -50,7 +51,8 @@ def per_channel_cast_to_fp8(
     x: torch.Tensor, use_ue8m0: bool, gran_k: int = FP8_BLOCK
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """e4m3 [M, N], and a float32 scale for each 128 values of a column: [ceil(M / 128), N]."""
-    if gpu := _checked_gpu(checked_matrix("x", x, FLOATS, "M, N"), use_ue8m0, gran_k):
+    x = _checked(checked_matrix("x", x, FLOATS, "M, N"), use_ue8m0, gran_k)
+    if gpu := limited_gpu(x.device):
         return _cast_tiles(gpu, x, use_ue8m0, by_column=True)
     values, scales = reference.quantize_e4m3(x.T, FP8_BLOCK, use_ue8m0)
     return values.T.contiguous(), scales.T.contiguous()
@@ -60,15 +62,16 @@ def per_block_cast_to_fp8(
     x: torch.Tensor, use_ue8m0: bool, gran_k: int = FP8_BLOCK
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """e4m3 [N, K], and a float32 scale for each 128x128 block: [ceil(N / 128), ceil(K / 128)]."""
-    if gpu := _checked_gpu(checked_matrix("x", x, FLOATS, "N, K"), use_ue8m0, gran_k):
+    x = _checked(checked_matrix("x", x, FLOATS, "N, K"), use_ue8m0, gran_k)
+    if gpu := limited_gpu(x.device):
         return _cast_tiles(gpu, x, use_ue8m0, by_column=False)
     return reference.quantize_e4m3_blocks(x, use_ue8m0)
 
 
-def _checked_gpu(x: torch.Tensor, use_ue8m0: bool, gran_k: int) -> Gpu | None:
+def _checked(x: torch.Tensor, use_ue8m0: bool, gran_k: int) -> torch.Tensor:
     check_flag("use_ue8m0", use_ue8m0)
     check_gran_k(gran_k)
-    return limited_gpu(_borrow.checked_tokens("x", x, FLOATS).device)
+    return _borrow.checked_tokens("x", x, FLOATS)
 
 
 @lru_cache(maxsize=1024)

@@ -56,7 +56,7 @@ def fp8_gemm_nt(
         return
     factor = 1.0 if alpha is None else _borrow.checked_float32("alpha", alpha)
     if c is not None:
-        checked_tensor("c", c, FLOATS, d.shape, d.device)
+        c = checked_tensor("c", c, FLOATS, d.shape, d.device)
     sums = d.new_empty(d.shape, dtype=torch.float32)  # so that d is rounded only once
     product._replace(d=sums).write_dense()
     d.copy_(sums.mul_(factor) if c is None else torch.add(c.detach(), sums, alpha=factor, out=sums))
@@ -96,7 +96,7 @@ def m_grouped_fp8_gemm_nt_contiguous(
         raise ArgumentError(f"a[0] must have shape [M, K]; got {list(a[0].shape)}")
     m = d.shape[0]
     name, layout = under_either_name("grouped_layout", grouped_layout, "m_indices", m_indices)
-    checked_tensor(name, layout, _INT32, (len(b[0]) if use_psum_layout else m,), d.device)
+    layout = checked_tensor(name, layout, _INT32, (len(b[0]) if use_psum_layout else m,), d.device)
     indices = _experts_of_rows(layout, m) if use_psum_layout else layout
     if not product.launched("indices", indices, m):
         for run, expert in enumerate(indices[::INDEXED_TOKENS].clamp(0, len(b[0]) - 1).tolist()):
@@ -135,7 +135,7 @@ def m_grouped_fp8_gemm_nt_masked(
     experts = product.w.shape[0]
     if d.dim() != 3 or d.shape[0] != experts:
         raise ArgumentError(f"a[0] must have shape [{experts}, M, K]; got {list(a[0].shape)}")
-    checked_tensor("masked_m", masked_m, _INT32, (experts,), d.device)
+    masked_m = checked_tensor("masked_m", masked_m, _INT32, (experts,), d.device)
     typical = max(1, min(checked_size("expected_m", expected_m, 0, MAX_M), d.shape[1]))
     if not product.launched("counts", masked_m, experts * typical):
         for expert, count in enumerate(masked_m.clamp_min(0).tolist()):
@@ -187,9 +187,10 @@ class _Product(NamedTuple):
 
 def _checked(a: Pair, b: Pair, d: torch.Tensor, scale_rows: int | None, grouped: bool) -> _Product:
     (x, x_scales), (w, w_scales) = _checked_pair("a", a), _checked_pair("b", b)
-    _borrow.checked_tokens("a[0]", x, _E4M3)
+    x = _borrow.checked_tokens("a[0]", x, _E4M3)
     device, tokens, k = _borrow.geometry(x)
-    shape = checked_tensor("b[0]", w, _E4M3, None, device).shape
+    w = checked_tensor("b[0]", w, _E4M3, None, device)
+    shape = w.shape
     if len(shape) != 2 + grouped or shape[-1] != k:
         raise ArgumentError(f"b[0] must have shape [{'G, ' * grouped}N, {k}]; got {list(shape)}")
     *experts, n, _ = shape
@@ -197,12 +198,13 @@ def _checked(a: Pair, b: Pair, d: torch.Tensor, scale_rows: int | None, grouped:
     if grouped:
         checked_experts("G of b[0]", shape[0], n)
     blocks = (*experts, ceil_div(n, FP8_BLOCK))
-    checked_scale_rows("a[1]", x_scales, k, device, tokens)
+    x_scales = checked_scale_rows("a[1]", x_scales, k, device, tokens)
     if scale_rows is None:
-        given = checked_scale_rows("b[1]", w_scales, k, device, blocks, (*experts, n))
-        scale_rows = FP8_BLOCK if given == blocks else 1
+        w_scales = checked_scale_rows("b[1]", w_scales, k, device, blocks, (*experts, n))
+        scale_rows = FP8_BLOCK if w_scales.shape[:-1] == blocks else 1
     else:
-        checked_scale_rows("for this recipe, b[1]", w_scales, k, device, (*experts, ceil_div(n, scale_rows)))
+        rows = *experts, ceil_div(n, scale_rows)
+        w_scales = checked_scale_rows("for this recipe, b[1]", w_scales, k, device, rows)
     checked_output("d", d, FLOATS, (*tokens, n), device)
     return _Product(x, x_scales, w, w_scales, d, scale_rows)
 

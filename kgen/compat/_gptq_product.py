@@ -38,12 +38,13 @@ def add_product(
     groupsize: int,
     vec_height: int | None = None,
 ) -> None:
-    _borrow.checked_tokens("vec", vec, (dtype,))
+    vec = _borrow.checked_tokens("vec", vec, (dtype,))
     device, k = vec.device, vec.shape[-1]
     m = checked_size("the rows of vec", vec.numel() // k, 0, MAX_M // SplitFloatsSpec.terms)
     if dtype == torch.float16 and vec_height != k // 2:
         raise ArgumentError(f"vec_height must be K / 2 = {k // 2}; got {vec_height!r}")
-    shape = checked_tensor("mat", mat, _INT32, None, device).shape
+    mat = checked_tensor("mat", mat, _INT32, None, device)
+    shape = mat.shape
     if len(shape) != 2 or shape[0] != ceil_div(k * bits, 32):
         expected = f"[{ceil_div(k * bits, 32)}, {shape[1] if len(shape) == 2 else 'N'}]"
         raise ArgumentError(f"mat must have shape {expected} for {bits} bits and K = {k}; got {list(shape)}")
@@ -54,8 +55,8 @@ def add_product(
     groups = ceil_div(k, groupsize)
     if checked_tensor("scales", scales, _FLOAT32, None, device).shape == (n,) and groups == 1:
         scales = scales.unsqueeze(0)
-    checked_tensor("scales", scales, _FLOAT32, (groups, n), device)
-    checked_tensor("zeros", zeros, _INT32, (groups, ceil_div(n * bits, 32)), device)
+    scales = checked_tensor("scales", scales, _FLOAT32, (groups, n), device)
+    zeros = checked_tensor("zeros", zeros, _INT32, (groups, ceil_div(n * bits, 32)), device)
     # Larger groups become several of kgen's, which repeat one scale.
     size = None if groups == 1 else math.gcd(groupsize, _LARGEST_GROUP)
     repeats = groupsize // (size or groupsize)

@@ -50,7 +50,7 @@ def transform_sf_into_required_layout(
     options.check_flag("disable_ue8m0_cast", disable_ue8m0_cast)
     groups = () if num_groups is None else (checked_size("num_groups", num_groups, 0, MAX_M),)
     rows = ceil_div(checked_size("mn", mn, 0, MAX_M), scale_rows)
-    checked_scale_rows("sf", sf, checked_size("k", k, 0, MAX_K), None, (*groups, rows))
+    sf = checked_scale_rows("sf", sf, checked_size("k", k, 0, MAX_K), None, (*groups, rows))
     if psum_layout is not None:
         checked_tensor("psum_layout", psum_layout, _INT32, None, sf.device)
     return get_mn_major_tma_aligned_tensor(sf) if scale_rows == 1 and sf.dtype == torch.float32 else sf
@@ -58,7 +58,8 @@ def transform_sf_into_required_layout(
 
 def get_mn_major_tma_aligned_tensor(sf: torch.Tensor) -> torch.Tensor:
     """float32 [mn, k] or [groups, mn, k] with mn innermost, padded to 16 bytes: `sf` itself if it is so."""
-    *batch, rows, columns = _checked_scales(sf).shape
+    sf = _checked_scales(sf)
+    *batch, rows, columns = sf.shape
     if sf.stride() == _mn_major_strides(batch, rows, columns) and not sf.data_ptr() % _TMA_BYTES:
         return sf
     return _transposed(sf, packed=False)
@@ -92,7 +93,8 @@ def get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(
         options.check_only("k_alignment", k_alignment, FP8_BLOCK, "each group starts at a multiple of that")
     options.check_only("use_psum_layout", use_psum_layout, False, "groups along K are given by their sizes")
     options.check_only("use_padded_sf_layout", use_padded_sf_layout, False, "sf has no rows between groups")
-    rows, columns = _checked_scales(checked_matrix("sf", sf, _FLOAT32, "k / 128, mn")).shape
+    sf = _checked_scales(checked_matrix("sf", sf, _FLOAT32, "k / 128, mn"))
+    rows, columns = sf.shape
     name, ks = options.under_either_name("ks_cpu", ks_cpu, "ks", ks)
     if not isinstance(ks, list | tuple):
         raise ArgumentTypeError(f"{name} must be a list of integers; got {type(ks).__name__}")
@@ -122,18 +124,20 @@ def get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(
 
 def checked_scale_rows(
     name: str, scales: torch.Tensor, k: int, device: torch.device | None, *choices: tuple[int, ...]
-) -> tuple[int, ...]:
-    """Checks block scales, and says which of `choices` their leading dimensions are."""
-    packed = checked_tensor(name, scales, _FLOAT32_OR_PACKED, None, device).dtype == torch.int32
+) -> torch.Tensor:
+    """Block scales, whose leading dimensions are one of `choices`."""
+    scales = checked_tensor(name, scales, _FLOAT32_OR_PACKED, None, device)
+    packed = scales.dtype == torch.int32
     shape, columns = tuple(scales.shape), ceil_div(k, 4 * FP8_BLOCK if packed else FP8_BLOCK)
     if shape[:-1] not in choices or shape[-1:] != (columns,):
         expected = " or ".join(str([*rows, columns]) for rows in choices)
         raise ArgumentError(f"{name} of {scales.dtype} must have shape {expected}; got {list(shape)}")
-    return shape[:-1]
+    return scales
 
 
 def _checked_scales(sf: torch.Tensor) -> torch.Tensor:
-    shape = checked_tensor("sf", sf, _FLOAT32).shape
+    sf = checked_tensor("sf", sf, _FLOAT32)
+    shape = sf.shape
     if len(shape) not in (2, 3):
         raise ArgumentError(f"sf must have two or three dimensions; got shape {list(shape)}")
     if shape[-1] > _MAX_COLUMNS or sf.numel() > _MAX_SCALES:

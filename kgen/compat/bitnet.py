@@ -27,7 +27,8 @@ _INT8, _BYTES = (torch.int8,), (torch.int8, torch.uint8)
 
 def convert_weight_int8_to_int2(weight: torch.Tensor) -> torch.Tensor:
     """Packs [N, K] integers from -2 to 1 as int8 [N, K / 4], on the same device."""
-    n, k = checked_matrix("weight", weight, INTEGERS, "N, K").shape
+    weight = checked_matrix("weight", weight, INTEGERS, "N, K")
+    n, k = weight.shape
     _check_tiles("weight", n, k)
     check_range("weight", weight, -2, 1)
     return to_tiles(weight)
@@ -47,16 +48,18 @@ def bitnet_int8xint2_linear(
     `s` holds a scale for each token, or one for all. `parts` lists the counts of rows that share each of
     `ws`; by default they are the original kernel's equal parts. The result is `ret`, or else bfloat16.
     """
-    _borrow.checked_tokens("input0", input0, _INT8)
+    input0 = _borrow.checked_tokens("input0", input0, _INT8)
     device, tokens, k = _borrow.geometry(input0)
-    stored = checked_tensor("input1", input1, _BYTES, None, device).shape
+    input1 = checked_tensor("input1", input1, _BYTES, None, device)
+    stored = input1.shape
     if len(stored) != 2 or 4 * stored[1] != k:
         raise ArgumentError(f"input1 must have shape [N, K / 4] with K = {k}; got {list(stored)}")
     n = stored[0]
     _check_tiles("input1", n, k)
     parts = _specs.bitnet_parts(n, k) if parts is None else _checked_parts(parts, n)
     s = _borrow.checked_scales("s", s, tokens, device)
-    if checked_tensor("ws", ws, FLOATS, None, device).dim() != 1:
+    ws = checked_tensor("ws", ws, FLOATS, None, device)
+    if ws.dim() != 1:
         ws = ws.flatten()
     if ws.numel() < len(parts):
         raise ArgumentError(f"ws must hold a scale for each of the parts {list(parts)}; got {ws.numel()}")

@@ -26,7 +26,8 @@ _INT8 = (torch.int8,)
 
 def per_token_quant_int8(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """int8 values [..., K], and float32 scales [..., 1]."""
-    gpu = gpu_for(_borrow.checked_tokens("x", x, FLOATS).device)
+    x = _borrow.checked_tokens("x", x, FLOATS)
+    gpu = gpu_for(x.device)
     values, scales = reference.quantize_int8(x) if gpu is None else _quantizer(gpu, x.shape[-1], x.dtype)(x)
     return values.contiguous(), scales.unsqueeze(-1)
 
@@ -48,9 +49,10 @@ def scaled_mm(
 
     `b` is read in place when it is column-major, and is otherwise transposed on each call.
     """
-    _borrow.checked_tokens("a", a, _INT8)
+    a = _borrow.checked_tokens("a", a, _INT8)
     device, tokens, k = _borrow.geometry(a)
-    shape = checked_tensor("b", b, _INT8, None, device).shape
+    b = checked_tensor("b", b, _INT8, None, device)
+    shape = b.shape
     if len(shape) != 2 or shape[0] != k:
         raise ArgumentError(f"b must have shape [{k}, N]; got {list(shape)}")
     n = shape[1]
@@ -59,7 +61,7 @@ def scaled_mm(
     scale_b = _borrow.checked_scales("scale_b", scale_b, (n,), device)
     checked_float_type("out_dtype", out_dtype)
     if bias is not None:
-        checked_tensor("bias", bias, FLOATS, (n,), device)
+        bias = checked_tensor("bias", bias, FLOATS, (n,), device)
 
     gpu = gpu_for(device)
     if gpu is None:

@@ -58,10 +58,10 @@ def matmul_packed_w4a4_int8(
     w = _weight_rows(packed_weight_indices, n, k, device)
     token_norms = _borrow.checked_scales("token_norms", token_norms, tokens, device)
     row_norms = _borrow.checked_scales("row_norms", row_norms, (n,), device)
-    checked_tensor("activation_codes", activation_codes, _INT8, (16,), device)
-    checked_tensor("weight_codes", weight_codes, _INT8, (16,), device)
+    activation_codes = checked_tensor("activation_codes", activation_codes, _INT8, (16,), device)
+    weight_codes = checked_tensor("weight_codes", weight_codes, _INT8, (16,), device)
     if bias is not None:
-        checked_tensor("bias", bias, FLOATS, (n,), device)
+        bias = checked_tensor("bias", bias, FLOATS, (n,), device)
     checked_float_type("output_dtype", output_dtype)
     weight_step = _borrow.checked_float32("weight_scale", weight_scale)
     token_step = _borrow.checked_float32("activation_scale", activation_scale)
@@ -106,7 +106,7 @@ def quantize_activations_packed_w4(
 
     `inv_sqrt_block` also gives the size of the Hadamard blocks. `boundaries` must ascend.
     """
-    _borrow.checked_tokens("x", x, FLOATS)
+    x = _borrow.checked_tokens("x", x, FLOATS)
     device, k = x.device, x.shape[-1]
     permutation = checked_tensor("permutation", permutation, _INDICES, (k,), device).contiguous()
     signs = checked_tensor("signs", signs, _INT8, (k,), device).contiguous()

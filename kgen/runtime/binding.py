@@ -91,7 +91,7 @@ class Binding:
             values, scales, width = checked_tensor("x", x, self._dtypes, None, self._device), None, self._k
             dtype = values.dtype
         if bias is not None:
-            checked_tensor("bias", bias, FLOATS, (self._n,), self._device)
+            bias = checked_tensor("bias", bias, FLOATS, (self._n,), self._device)
         kind = values.shape, dtype, scales is None, out_dtype, pinned
         repeat = None if out is not None else self._repeats.get(kind)
         if repeat and values.is_contiguous() and not (address := values.data_ptr()) & 15:
@@ -111,7 +111,7 @@ class Binding:
         elif out_dtype is None:
             out_dtype = dtype
         if self.gpu is None:
-            y = reference.linear(x, w._plain(), bias, out_dtype)
+            y = reference.linear(values if scales is None else x, w._plain(), bias, out_dtype)
             return y if out is None else out.copy_(y)
 
         plan = self._plans.get((dtype, out_dtype)) or self._plan(self.gpu, dtype, out_dtype)
@@ -132,7 +132,8 @@ class Binding:
     def quantize_activation(self, x: torch.Tensor, w: Weight) -> Activation:
         if not self._quantizes:
             raise ArgumentError(f"w must quantize its activations; got {self._format}, which takes floats")
-        dtype = self._checked_floats(x).dtype
+        x = self._checked_floats(x)
+        dtype = x.dtype
         if self.gpu is None:
             made = reference.quantize_activation(x, w._plain())
             values, scales = made.values, made.scales
@@ -211,16 +212,19 @@ class ExpertBinding(Binding):
             self._check_activation(x, w)
             values, scales, dtype = x._values, x._scales, x._dtype
         else:
-            values, scales, dtype = self._checked_floats(x), None, x.dtype
+            values, scales = self._checked_floats(x), None
+            dtype = values.dtype
         checked_matrix("x", values, [values.dtype], "tokens, K")
-        checked_tensor("offsets", offsets, [torch.int32], (self._experts + 1,), self._device)
-        if rows is not None and checked_tensor("rows", rows, [torch.int32], None, self._device).dim() != 1:
-            raise ArgumentError(f"rows must have shape [M]; got {list(rows.shape)}")
+        offsets = checked_tensor("offsets", offsets, [torch.int32], (self._experts + 1,), self._device)
+        if rows is not None:
+            rows = checked_tensor("rows", rows, [torch.int32], None, self._device)
+            if rows.dim() != 1:
+                raise ArgumentError(f"rows must have shape [M]; got {list(rows.shape)}")
         m = len(values if rows is None else rows)
         if m and not len(values):
             raise ArgumentError("x must have a token for rows to name; got none")
         if bias is not None:
-            checked_tensor("bias", bias, FLOATS, (self._experts, self._n), self._device)
+            bias = checked_tensor("bias", bias, FLOATS, (self._experts, self._n), self._device)
         if out is not None:
             checked_output(
                 "out", out, FLOATS if out_dtype is None else [out_dtype], (m, self._n), self._device
@@ -229,7 +233,7 @@ class ExpertBinding(Binding):
         if self.gpu is None or m == 0:
             y = values.new_zeros((m, self._n), dtype=out_dtype) if out is None else out.clone()
             if m:
-                reference.grouped_linear(x, w._plain, offsets, bias, rows, y)
+                reference.grouped_linear(values if scales is None else x, w._plain, offsets, bias, rows, y)
             return y if out is None else out.copy_(y)
 
         plan = self._plans.get((dtype, out_dtype)) or self._plan(self.gpu, dtype, out_dtype)

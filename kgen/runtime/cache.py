@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import fcntl
 import logging
 import os
+import time
 from collections.abc import Iterator, Sequence
 from concurrent import futures
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 from kgen.errors import CacheMissError
 from kgen.program import Program
@@ -73,7 +76,6 @@ def compile_ahead(programs: Sequence[Program], driver_version: int | None = None
     majors = nvrtc.usable_majors(driver_version)
     missing = [program for program in programs if not _listed(entry.key_of(program), majors)]
     if len(missing) > 1:
-        nvrtc.version(driver_version)  # loads the library, which threads must not race to do
         # Once the main thread has ended, pools can be neither imported nor used.
         with suppress(RuntimeError), futures.ThreadPoolExecutor(len(missing)) as pool:
             for program in missing:
@@ -104,18 +106,26 @@ def find(key: str, majors: Sequence[int], searched: Sequence[Path]) -> Compiled 
 @contextmanager
 def turn_to_compile(folder: Path | None, key: str) -> Iterator[None]:
     """Wait a while for anyone who is compiling the same kernel. This saves work; nothing relies on it."""
-    from filelock import FileLock  # slow to import, and a hit has no use for it
-
     with ExitStack() as held:
         if folder:
             path = folder / f"{key}.lock"
-            with suppress(OSError, NotImplementedError):  # a timeout is an OSError too
+            with suppress(OSError):  # a timeout is one too
                 sealed.make_private(folder)
-                lock = FileLock(path, timeout=_PATIENCE_SECONDS)
-                lock.acquire()
-                held.callback(lock.release)
+                file = held.enter_context(open(path, "ab"))
+                _lock(file)
+                held.callback(fcntl.flock, file, fcntl.LOCK_UN)  # a forked child may keep the file open
                 held.callback(_remove, path)
         yield
+
+
+def _lock(file: IO[bytes]) -> None:
+    """Not through filelock, which imports threads and locks that forks and shutdown trip over."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while time.monotonic() < deadline:
+        with suppress(BlockingIOError):
+            return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        time.sleep(0.05)
+    raise TimeoutError
 
 
 def _remove(path: Path) -> None:

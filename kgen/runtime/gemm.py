@@ -9,6 +9,7 @@ from functools import cache, lru_cache
 import torch
 
 from kgen.errors import ArgumentError
+from kgen.forks import delaying_forks
 from kgen.formats import MAX_M
 from kgen.layer import Layer
 from kgen.preparations import ExpandSpec
@@ -166,6 +167,7 @@ class Plan:
         self.gpu, self.layer = gpu, layer
         self.gemm = lru_cache(maxsize=256)(self._gemm)
 
+    @delaying_forks()
     def _gemm(self, m: int, floats: bool) -> Gemm:
         if m > MAX_M:
             raise ArgumentError(f"x must have at most {MAX_M} tokens; got {m}")

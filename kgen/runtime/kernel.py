@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
+from kgen import manifest
 from kgen.errors import ArgumentError, ArgumentTypeError
+from kgen.forks import cached_property, delaying_forks
 from kgen.formats import MAX_M, Format, as_format, checked_size
 from kgen.layer import Layer
 from kgen.program import checked_arch
@@ -42,11 +44,10 @@ class Kernel:
         raise ArgumentTypeError("make a Kernel with kgen.get_kernel")
 
     @classmethod
+    @delaying_forks()
     def _built(cls, layer: Layer, m: int, gpu: Gpu | None, spec: Spec | None) -> Kernel:
         self = object.__new__(cls)
-        self._layer, self._m, self._gpu, self._override = layer, m, gpu, spec
-        self._menus = {floats: select.menu(layer, floats) for floats in (False, True)}
-        self._spec = self._choose(floats=True)
+        self._describe(layer, m, gpu, spec)
         programs = [render(kernel) for kernel in select.kernels_for(self._spec, floats=True)]
         with needed(spec or layer):
             (gpu or cache).compile_ahead(programs)
@@ -56,10 +57,15 @@ class Kernel:
             _ = self._call  # made now, because torch.compile cannot trace its making
         return self
 
-    def _choose(self, floats: bool) -> Spec:
+    def _describe(self, layer: Layer, m: int, gpu: Gpu | None, spec: Spec | None) -> None:
+        self._layer, self._m, self._gpu, self._override = layer, m, gpu, spec
+        self._menus = {floats: select.menu(layer, floats) for floats in (False, True)}
+        self._spec = self._choose(gpu, floats=True)
+
+    def _choose(self, gpu: Gpu | None, floats: bool) -> Spec:
         if self._override:
             return self._override if floats else select.for_quantized_input(self._override)
-        sms = self._gpu.sm_count if self._gpu else TYPICAL_SMS[self._layer.arch]
+        sms = gpu.sm_count if gpu else TYPICAL_SMS[self._layer.arch]
         return self._menus[floats].choose(self._m, sms)
 
     @property
@@ -78,7 +84,18 @@ class Kernel:
         return f"Kernel({self._spec.name}, {self._layer.arch})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Kernel:
-        return self  # it never changes, and its card cannot be copied
+        return self  # it never changes
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What was asked for, as a manifest has it. Nothing of the card is kept."""
+        return {"request": manifest.line_of(self._override or self._layer), "m": self._m}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "request" not in state:  # the first release pickled its attributes
+            state = {"request": manifest.line_of(state["_override"] or state["_layer"]), "m": state["_m"]}
+        need = manifest.need_of(state["request"])
+        layer, spec = (need.layer, need) if isinstance(need, Spec) else (cast(Layer, need), None)
+        self._describe(layer, state["m"], None, spec)
 
     @cached_property
     def _call(self) -> Any:

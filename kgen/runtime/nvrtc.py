@@ -8,7 +8,9 @@ import os
 import re
 import sys
 import time
+from ctypes import byref
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -87,64 +89,67 @@ def installed() -> dict[int, Path]:
     return {major: path for major, path in candidates if os.path.isfile(path)}
 
 
-_bound: list[tuple[int, int]] = []  # cuda.bindings binds one NVRTC, once, for the life of the process
+@cache
+def _wheel_library(path: Path) -> ctypes.CDLL:
+    """Not through cuda.bindings, which binds one NVRTC for the life of the process."""
+    for builtins in path.parent.glob("libnvrtc-builtins.so.*"):  # NVRTC opens them by their bare name
+        ctypes.CDLL(str(builtins))
+    return ctypes.CDLL(str(path))
 
 
-def _bind(majors: list[int]) -> tuple[int, int]:
-    from cuda.bindings import nvrtc
-
+def _library(majors: list[int]) -> ctypes.CDLL:
     wheels = installed()
-    chosen = next((wheels[major] for major in majors if major in wheels), None)
     try:
-        if chosen:
-            # The bindings take a library that is already loaded. NVRTC opens its builtins by bare name,
-            # and finds them only if they are loaded too.
-            for library in (*chosen.parent.glob("libnvrtc-builtins.so.*"), chosen):
-                ctypes.CDLL(str(library))
-        _, major, minor = nvrtc.nvrtcVersion()
+        if usable := [wheels[major] for major in majors if major in wheels]:
+            return _wheel_library(usable[0])
+        from cuda.bindings import nvrtc  # which knows where toolkits and conda keep theirs
+
+        return ctypes.CDLL(f"libnvrtc.so.{nvrtc.nvrtcVersion()[1]}")
     except (OSError, RuntimeError) as error:
         raise CompileError(f"NVRTC could not be loaded: pip install '{_WHEELS[majors[0]]}'") from error
-    return major, minor
+
+
+def _loaded(driver_version: int | None) -> tuple[ctypes.CDLL, tuple[int, int]]:
+    majors = usable_majors(driver_version)
+    library, major, minor = _library(majors), ctypes.c_int(), ctypes.c_int()
+    library.nvrtcVersion(byref(major), byref(minor))
+    if major.value in majors and (major.value, minor.value) >= _OLDEST:
+        return library, (major.value, minor.value)
+    who = "kgen" if driver_version is None else f"kgen, on a CUDA {dotted(driver_version)} driver,"
+    raise CompileError(
+        f"this process has NVRTC {major.value}.{minor.value}, but {who} needs another: "
+        f"pip install '{_WHEELS[majors[0]]}'"
+    )
 
 
 def version(driver_version: int | None = None) -> tuple[int, int]:
     """Load the newest NVRTC that suits the driver, and say which it is."""
-    majors = usable_majors(driver_version)
-    if not _bound:
-        _bound.append(_bind(majors))
-    major, minor = _bound[0]
-    if major in majors and (major, minor) >= _OLDEST:
-        return major, minor
-    wanted = majors[0]
-    who = "kgen" if driver_version is None else f"kgen, on a CUDA {dotted(driver_version)} driver,"
-    cure = f"pip install '{_WHEELS[wanted]}'"
-    if wanted != major and wanted in installed():
-        cure = f"set KGEN_NVRTC={wanted} and fill the cache with python -m kgen.prebuild"
-    raise CompileError(f"this process has loaded NVRTC {major}.{minor}, but {who} needs {wanted}: {cure}")
+    return _loaded(driver_version)[1]
 
 
 def compile_program(program: Program, driver_version: int | None = None) -> Compiled:
-    """Compile straight to a cubin. NVRTC releases the GIL, so threads compile side by side."""
-    loaded = version(driver_version)
-    from cuda.bindings import nvrtc
+    """Compile straight to a cubin. ctypes releases the GIL, so threads compile side by side."""
+    nvrtc, loaded = _loaded(driver_version)
+    handle = ctypes.c_void_p()
 
-    def checked(result: tuple[Any, ...]) -> Any:
-        if result[0]:
-            raise CompileError(f"NVRTC reported {nvrtc.nvrtcResult(result[0]).name} for {program.name}")
-        return result[-1]
+    def check(status: int) -> None:
+        if status:
+            raise CompileError(f"NVRTC reported error {status} for {program.name}")
 
     def fetch(size_of: Any, read: Any) -> bytes:
-        buffer = bytearray(checked(size_of(handle)))
-        checked(read(handle, buffer))
-        return bytes(buffer)
+        size = ctypes.c_size_t()
+        check(size_of(handle, byref(size)))
+        buffer = ctypes.create_string_buffer(size.value)
+        check(read(handle, buffer))
+        return buffer.raw
 
     flags = [flag.encode() for flag in options(program)]
     if loaded >= (12, 9):
         flags.append(b"--no-cache")  # NVRTC's own cache would start the driver and write under HOME
     start = time.perf_counter()
-    handle = checked(nvrtc.nvrtcCreateProgram(program.source.encode(), b"kernel.cu", 0, [], []))
+    check(nvrtc.nvrtcCreateProgram(byref(handle), program.source.encode(), b"kernel.cu", 0, None, None))
     try:
-        (failed,) = nvrtc.nvrtcCompileProgram(handle, len(flags), flags)
+        failed = nvrtc.nvrtcCompileProgram(handle, len(flags), (ctypes.c_char_p * len(flags))(*flags))
         log = fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).rstrip(b"\0")
         report = log.decode(errors="replace")
         subject = f"{program.name} for {program.arch} with NVRTC {loaded[0]}.{loaded[1]}"
@@ -155,6 +160,6 @@ def compile_program(program: Program, driver_version: int | None = None) -> Comp
             raise CompileError(f"ptxas changed the schedule of {subject}:\n{report}")
         cubin = fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
     finally:
-        nvrtc.nvrtcDestroyProgram(handle)
+        nvrtc.nvrtcDestroyProgram(byref(handle))
     _log.info("compiled %s in %.2f s", subject, time.perf_counter() - start)
     return Compiled(cubin, report, loaded)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable
-from functools import cache, cached_property
+from functools import cache
 from typing import NamedTuple
 
 import torch
 
+from kgen.forks import cached_property
 from kgen.formats import FP8_BLOCK, ceil_div, round_up
 from kgen.preparations import GatherSpec, PickSpec, QuantizeSpec, RotateSpec
 from kgen.render import Renderable, render

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import heapq
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from math import prod
 from pathlib import Path
 
 from kgen import space
+from kgen.forks import cached_property
 from kgen.formats import MAX_M
 from kgen.layer import Layer
 from kgen.preparations import ExpandSpec, gatherer_of, pickers_of, quantizer_of
@@ -49,6 +51,25 @@ def _fastest(specs: Iterable[Spec], anchor: int) -> Spec:
     return min(specs, key=cost)
 
 
+def _thinned(anchors: list[int], measured: Container[int]) -> list[int]:
+    """At most ten. Measured ones are the last to go, unless that leaves a long run of M with no kernel."""
+    below, above = dict(zip(anchors[1:], anchors)), dict(zip(anchors, anchors[1:]))
+
+    def worth(m: int) -> tuple[bool, bool, float, int]:
+        gap = above[m] / below[m]
+        return gap > _WIDEST_GAP, m in measured, gap, m
+
+    kept, queue = set(anchors), sorted(map(worth, anchors[1:-1]))
+    while len(kept) > len(space.ANCHORS):
+        *_, m = known = heapq.heappop(queue)
+        if known != worth(m):  # a neighbour has gone since, which only adds to its worth
+            heapq.heappush(queue, worth(m))
+        else:
+            kept.remove(m)
+            above[below[m]], below[above[m]] = above[m], below[m]
+    return sorted(kept)
+
+
 class Menu:
     """A layer's kernels for one kind of input: one for each anchor, and so at most ten."""
 
@@ -57,12 +78,7 @@ class Menu:
         tuned = {m: parse_tiling(layer, tiling) for m, tiling in tables.points(layer, floats).items()}
         self._tuned = {m: spec for m, spec in tuned.items() if spec and (floats or not takes_floats(spec))}
         self._specs = dict(self._tuned)
-        anchors = sorted({*self._tuned, *space.anchors(layer)})
-        while len(anchors) > len(space.ANCHORS):
-            gaps = {m: above / below for below, m, above in zip(anchors, anchors[1:], anchors[2:])}
-            # Measured anchors are the last to go, unless that leaves a long run of M with no kernel near it.
-            anchors.remove(min(gaps, key=lambda m: (gaps[m] > _WIDEST_GAP, m in self._tuned, gaps[m])))
-        self._anchors = anchors
+        self._anchors = _thinned(sorted({*self._tuned, *space.anchors(layer)}), self._tuned)
         self._has_new_picks = False
 
     @cached_property

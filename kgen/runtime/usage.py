@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import shlex
+from codecs import BOM_UTF8
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -12,6 +13,7 @@ from pathlib import Path
 
 from kgen import manifest
 from kgen.errors import CacheMissError
+from kgen.forks import delaying_forks
 from kgen.layer import Layer
 from kgen.manifest import Need
 from kgen.spelling import spell_format
@@ -23,9 +25,10 @@ _log = logging.getLogger("kgen")
 def needed(need: Need) -> Iterator[None]:
     """Surrounds the first load of `need`'s kernels. No warm call comes here."""
     if path := os.environ.get("KGEN_RECORD"):
-        _record(Path(os.path.expanduser(path)).absolute(), manifest.line_of(need))
+        _record(Path(os.path.expanduser(path)).absolute()).add(manifest.line_of(need))
     try:
-        yield
+        with delaying_forks():
+            yield
     except CacheMissError as miss:
         raise CacheMissError(f"{miss}. To build it, run:\n{prebuild_command(need)}") from None
 
@@ -40,16 +43,29 @@ def prebuild_command(need: Need) -> str:
     return f"echo {shlex.quote(manifest.line_of(need))} | {program} --manifest /dev/stdin"
 
 
-@cache
-def _record(path: Path, line: str) -> None:
-    """Written at once, since a server is more often killed than ended."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with open(path, "ab+", buffering=0) as file:
-            file.seek(0)
-            earlier = file.read()
-            if line.encode() not in earlier:
-                gap = b"\n" if earlier and not earlier.endswith(b"\n") else b""
-                file.write(gap + line.encode() + b"\n")  # one append, so that ranks can share the file
-    except OSError as error:
-        _log.warning("kgen: KGEN_RECORD: cannot add to %s (%s): %s", path, error.strerror, line)
+class _Record:
+    """A manifest that ranks share. Each line is written at once, since a server is often killed."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._read_bytes = path, 0
+        self._lines: set[bytes] = set()
+
+    def add(self, line: str) -> None:
+        if (encoded := line.encode()) in self._lines:
+            return
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with open(self._path, "ab+", buffering=0) as file:
+                start = file.seek(self._read_bytes)
+                added = file.read()  # by anyone, since the last look
+                self._read_bytes = start + added.rfind(b"\n") + 1
+                self._lines.update(map(bytes.strip, added.removeprefix(BOM_UTF8).splitlines()))
+                if encoded not in self._lines:
+                    gap = b"\n" if added and not added.endswith(b"\n") else b""
+                    file.write(gap + encoded + b"\n")  # one append, so that lines never interleave
+        except OSError as error:
+            _log.warning("kgen: KGEN_RECORD: cannot add to %s (%s): %s", self._path, error.strerror, line)
+        self._lines.add(encoded)
+
+
+_record = cache(_Record)

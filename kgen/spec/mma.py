@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import ClassVar
 
+from kgen.forks import cached_property
 from kgen.formats import SEGMENT_BYTES, ceil_div, round_up
 from kgen.layer import FLOAT_BYTES
 from kgen.program import SHARED_BYTES

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
 from math import gcd
 from typing import ClassVar
 
+from kgen.forks import cached_property
 from kgen.formats import FP8_BLOCK, ceil_div, round_up
 from kgen.layer import FLOAT_BYTES, Layer
 from kgen.program import HOPPER

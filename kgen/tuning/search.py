@@ -10,7 +10,6 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import cycle, islice, takewhile
 from pathlib import Path
 
@@ -20,6 +19,7 @@ from tqdm import tqdm
 from kgen import jobs as compile_jobs
 from kgen import space
 from kgen.errors import ArgumentError, CacheMissError, DeviceError
+from kgen.forks import cached_property
 from kgen.jsonfile import read_object
 from kgen.layer import Layer
 from kgen.render import render
