@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from kgen.checkpoints.method import Layout, UniformMethod
-from kgen.checkpoints.settings import HEAD, Settings, grouped_format
+from kgen.checkpoints import known_settings
+from kgen.checkpoints.gptqmodel import DynamicMethod
+from kgen.checkpoints.method import Layout
+from kgen.checkpoints.settings import Settings, grouped_format, usually_skipped
 from kgen.formats import ceil_div
 
 if TYPE_CHECKING:
@@ -39,11 +41,18 @@ def _by_output(stored: Stored, words: torch.Tensor) -> torch.Tensor:
     return nibbles[..., _NIBBLE_OF_COLUMN].flatten(1).T.contiguous()
 
 
-class Awq(UniformMethod):
+def _layout(settings: Settings) -> AwqLayout:
+    settings.refuse_unknown(known_settings.AWQ)
+    settings.synonyms(["version", "format", "checkpoint_format"], ["gemm"])
+    settings.choice("pack_dtype", ["int32", "torch.int32"], "int32")
+    settings.choice("data_type", ["int"], "int")
+    if str(settings.values.get("backend")).lower().replace("_", "-") == "llm-awq":
+        raise settings.unsupported("backend", "kgen reads AutoAWQ's layout")
+    bits, symmetric = settings.choice("bits", [4]), not settings.get("zero_point", bool, True)
+    return AwqLayout(*grouped_format(settings, bits, symmetric))
+
+
+class Awq(DynamicMethod):
     def __init__(self, settings: Settings) -> None:
-        settings.synonyms(["version", "format"], ["gemm"])
-        if str(settings.values.get("backend")).lower().replace("_", "-") == "llm-awq":
-            raise settings.unsupported("backend", "kgen reads AutoAWQ's layout")
-        bits, symmetric = settings.choice("bits", [4]), not settings.get("zero_point", bool, True)
-        self.layouts = [AwqLayout(*grouped_format(settings, bits, symmetric))]
-        self._skipped = settings.names("modules_to_not_convert") or [HEAD]
+        super().__init__(settings, _layout)
+        self._skipped = settings.names("modules_to_not_convert") or usually_skipped(settings)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from kgen.checkpoints import known_settings
 from kgen.checkpoints.method import Layout, UniformMethod
 from kgen.checkpoints.settings import HEAD, Settings
 from kgen.errors import ArgumentError
@@ -51,6 +52,7 @@ class BitnetLayout(Layout):
 
 class Bitnet(UniformMethod):
     def __init__(self, settings: Settings) -> None:
+        settings.refuse_unknown(known_settings.BITNET)
         divides = settings.choice("linear_class", ["bitlinear", "autobitlinear"], "bitlinear") == "bitlinear"
         online = settings.choice("quantization_mode", ["offline", "online"], "offline") == "online"
         if online and divides:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from math import gcd
 from typing import TYPE_CHECKING
 
+from kgen.checkpoints import known_settings
 from kgen.checkpoints.method import Layout, UniformMethod
 from kgen.checkpoints.settings import HEAD, Settings
 from kgen.errors import ArgumentError
@@ -26,6 +27,7 @@ _STATE = "weight.quant_state.bitsandbytes__"
 class BitsandbytesLayout(Layout):
     def weight(self, stored: Stored) -> Weight:
         state = self._state(stored)
+        state.refuse_unknown(known_settings.BITSANDBYTES_STATE)
         state.choice("quant_type", [self.format.scheme])
         shape, block = (
             state.values.get("shape"),
@@ -71,6 +73,7 @@ def _absmax(stored: Stored, state: Settings, blocks: int) -> torch.Tensor:
 
 class Bitsandbytes(UniformMethod):
     def __init__(self, settings: Settings) -> None:
+        settings.refuse_unknown(known_settings.BITSANDBYTES)
         for key in ("load_in_8bit", "_load_in_8bit"):
             settings.refuse(key, "kgen reads only the 4-bit files")
         self.layouts = [BitsandbytesLayout(Format(settings.choice("bnb_4bit_quant_type", _KINDS, "fp4")))]

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
+from kgen.checkpoints import known_settings
 from kgen.checkpoints.method import Layout, Method
 from kgen.checkpoints.settings import Settings, grouped_format
 from kgen.errors import ArgumentError
@@ -146,6 +147,9 @@ def _input_scale(stored: Stored, static: bool) -> torch.Tensor | None:
 
 def _layout(group: Settings, whole: Settings) -> Layout:
     weights, inputs = group.inner("weights"), group.inner("input_activations")
+    group.refuse_unknown(known_settings.COMPRESSED_GROUP)
+    weights.refuse_unknown(known_settings.COMPRESSED_ARGUMENTS)
+    inputs.refuse_unknown(known_settings.COMPRESSED_ARGUMENTS)
     holder = group if "format" in group.values else whole
     kind, bits = weights.choice("type", ["int", "float"], "int"), weights.get("num_bits", int)
     group.refuse("output_activations", "kgen does not quantize a layer's output")
@@ -238,6 +242,7 @@ class CompressedTensors(Method):
     lists_every_float_layer: ClassVar = True
 
     def __init__(self, settings: Settings) -> None:
+        settings.refuse_unknown(known_settings.COMPRESSED_TENSORS)
         settings.refuse("transform_config", "kgen would leave its rotations out")
         settings.inner("sparsity_config").choice("format", ["dense"], "dense")
         listed = settings.inner("config_groups")

@@ -1,12 +1,14 @@
-"""Fine-grained FP8 files, as DeepSeek and transformers write them, and their one-scale form."""
+"""FP8 files with a scale a block, row or tensor, as DeepSeek, transformers and GPTQModel write them."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from kgen.checkpoints.method import Layout, UniformMethod
-from kgen.checkpoints.settings import HEAD, Settings
+from kgen.checkpoints import known_settings
+from kgen.checkpoints.gptqmodel import DynamicMethod
+from kgen.checkpoints.method import Layout
+from kgen.checkpoints.settings import Settings, usually_skipped
 from kgen.formats import FP8_BLOCK, Format, ceil_div
 
 if TYPE_CHECKING:
@@ -17,35 +19,54 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Fp8Layout(Layout):
     static: bool
+    scale_divides: bool
 
     def weight(self, stored: Stored) -> Weight:
         codes = stored.take("weight", "e4m3", None, None)
-        # Both names hold multipliers. Files made for vLLM use weight_scale and input_scale.
-        name = "weight_scale" if "weight_scale" in stored else "weight_scale_inv"
+        # Files made for vLLM use weight_scale and input_scale.
+        name = "weight_scale" if "weight_scale" in stored and not self.scale_divides else "weight_scale_inv"
         kind = "e8m0" if self.format.ue8m0 and stored.holds(name, "e8m0") else "float"
         if self.format.weight_scale == "tensor":
             scales = stored.scalar(name, kind)
+        elif self.format.weight_scale == "row":
+            scales = stored.take(name, kind, len(codes))[:, None]
         else:
             scales = stored.take(name, kind, *(ceil_div(size, FP8_BLOCK) for size in codes.shape))
         if kind == "e8m0":
             scales = stored.powers_of_two(scales)
+        if self.scale_divides:
+            scales = scales.float().reciprocal()
         input_name = "input_scale" if "input_scale" in stored else "activation_scale"
         input_scale = stored.scalar(input_name) if self.static else None
         return stored.weight(self.format, codes, scales, input_scale=input_scale)
 
 
-class Fp8(UniformMethod):
+def _layout(settings: Settings) -> Fp8Layout:
+    settings.refuse_unknown(known_settings.FP8)
+    for key in ("fmt", "format", "checkpoint_format"):
+        settings.choice(key, ["e4m3", "float8_e4m3", "float8_e4m3fn", "fp8"], "e4m3")
+    for key, only in {"bits": 8, "group_size": -1, "sym": True, "expert_dtype": "fp8"}.items():
+        settings.choice(key, [only], only)
+    static = settings.choice("activation_scheme", ["dynamic", "static"], "dynamic") == "static"
+    block = settings.values.get("weight_block_size")
+    # Only GPTQModel writes these two, and either implies the other's default.
+    divides = not settings.values.keys().isdisjoint(["weight_scale_semantics", "weight_scale_method"])
+    settings.choice("weight_scale_semantics", ["inverse"], "inverse")
+    implied = "block" if block is not None else "row" if divides else "tensor"
+    weight_scale = settings.choice("weight_scale_method", ["tensor", "row", "block"], implied)
+    if weight_scale == "block" and block not in ([FP8_BLOCK] * 2, (FP8_BLOCK,) * 2):
+        raise settings.unsupported("weight_block_size", f"blocks must be {FP8_BLOCK} by {FP8_BLOCK}")
+    format = Format(
+        "fp8",
+        weight_scale=weight_scale,
+        activation_scale="block" if weight_scale == "block" and not static else "token",
+        ue8m0=settings.choice("scale_fmt", ["float", "ue8m0"], "float") == "ue8m0",
+    )
+    return Fp8Layout(format, static, divides)
+
+
+class Fp8(DynamicMethod):
     def __init__(self, settings: Settings) -> None:
-        settings.choice("fmt", ["e4m3"], "e4m3")
-        static = settings.choice("activation_scheme", ["dynamic", "static"], "dynamic") == "static"
-        block = settings.values.get("weight_block_size")
-        if block not in (None, [FP8_BLOCK] * 2, (FP8_BLOCK,) * 2):
-            raise settings.unsupported("weight_block_size", f"blocks must be {FP8_BLOCK} by {FP8_BLOCK}")
-        format = Format(
-            "fp8",
-            weight_scale="block" if block else "tensor",
-            activation_scale="block" if block and not static else "token",
-            ue8m0=settings.choice("scale_fmt", ["float", "ue8m0"], "float") == "ue8m0",
-        )
-        self.layouts = [Fp8Layout(format, static)]
-        self._skipped = settings.names("modules_to_not_convert") + settings.names("ignored_layers") or [HEAD]
+        super().__init__(settings, _layout)
+        listed = settings.names("modules_to_not_convert") + settings.names("ignored_layers")
+        self._skipped = listed or usually_skipped(settings)

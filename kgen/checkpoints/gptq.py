@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from kgen.checkpoints.method import Layout, Method
+from kgen.checkpoints import known_settings
+from kgen.checkpoints.gptqmodel import DynamicMethod
+from kgen.checkpoints.method import Layout
 from kgen.checkpoints.settings import HEAD, Settings, grouped_format, is_listed
 from kgen.errors import ArgumentError
 from kgen.formats import ceil_div
@@ -28,10 +30,10 @@ class GptqLayout(Layout):
 
     @classmethod
     def of(cls, settings: Settings) -> GptqLayout:
+        settings.refuse_unknown(known_settings.GPTQ)
         settings.refuse("is_marlin_format", "kgen reads the plain GPTQ layout")
         settings.choice("pack_dtype", ["int32", "torch.int32"], "int32")
-        settings.refuse("adapter", "kgen would leave the adapter out")
-        settings.refuse("rotation", "kgen would leave the rotation out")
+        settings.choice("data_type", ["int"], "int")
         bits = settings.choice("bits", [2, 3, 4, 8])
         one_less = None
         if settings.synonyms(["checkpoint_format", "format"], ["gptq", "gptq_v2"]) == "gptq":
@@ -73,24 +75,12 @@ class GptqLayout(Layout):
         return zeros
 
 
-class Gptq(Method):
+class Gptq(DynamicMethod):
     def __init__(self, settings: Settings) -> None:
-        self._usual = GptqLayout.of(settings)
+        super().__init__(settings, GptqLayout.of)
         self._head = settings.get("lm_head", bool, False)
         self._only = settings.names("modules_in_block_to_quantize")
-        self._excluded, self._overrides = [], []
-        dynamic = settings.inner("dynamic")
-        for text in settings.get("dynamic", dict, {}):
-            if text.startswith("-:"):
-                self._excluded.append(dynamic.pattern(text[2:]))
-            else:
-                changed = dynamic.inner(text)
-                layout = GptqLayout.of(Settings(settings.values | changed.values, changed.path))
-                self._overrides.append((dynamic.pattern(text.removeprefix("+:")), layout))
-        self.layouts = [self._usual, *(layout for _, layout in self._overrides)]
 
     def layout(self, name: str, classes: Sequence[str]) -> Layout | None:
         wanted = self._head if is_listed(name, [HEAD]) else not self._only or is_listed(name, self._only)
-        if not wanted or any(pattern.match(name) for pattern in self._excluded):
-            return None
-        return next((layout for pattern, layout in self._overrides if pattern.match(name)), self._usual)
+        return super().layout(name, classes) if wanted else None

@@ -8,6 +8,7 @@ from importlib import import_module
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
+from kgen.checkpoints import known_settings
 from kgen.checkpoints.method import Layout, UniformMethod
 from kgen.checkpoints.settings import Settings
 from kgen.codebook import fit_int8, lloyd_max_levels
@@ -76,6 +77,7 @@ class OrbitLayout(Layout):
 
 class Orbitquant(UniformMethod):
     def __init__(self, settings: Settings) -> None:
+        settings.refuse_unknown(known_settings.ORBITQUANT)
         settings.refuse("fused_layout", "kgen reads the plain layout")
         settings.choice("artifact_format_version", [1], 1)
         settings.choice("rotation", ["rpbh"], "rpbh")

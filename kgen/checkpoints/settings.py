@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
@@ -73,6 +73,13 @@ class Settings:
         if self.values.get(key):
             raise self.unsupported(key, why)
 
+    def refuse_unknown(self, known: Collection[str]) -> None:
+        for key, value in self.values.items():
+            if key not in known and value not in ([], {}):
+                raise self.unsupported(
+                    key, "kgen does not know this setting. If it leaves the tensors' meaning alone, remove it"
+                )
+
     def unsupported(self, key: str, why: str) -> ArgumentError:
         return ArgumentError(f"{self.path}.{key} = {self.values.get(key)!r:.80} is not supported: {why}")
 
@@ -86,6 +93,11 @@ def grouped_format(settings: Settings, bits: int, symmetric: bool) -> tuple[Form
     if stored < 1 or not sizes:
         raise settings.unsupported("group_size", "it must be -1 or a multiple of 32")
     return Format(scheme, group_size=max(sizes), symmetric=symmetric), stored
+
+
+def usually_skipped(settings: Settings) -> list[str]:
+    """What stays in floats where a config lists nothing."""
+    return [] if settings.get("lm_head", bool, False) else [HEAD]
 
 
 def is_listed(name: str, entries: Iterable[str]) -> bool:

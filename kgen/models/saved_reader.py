@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from kgen.checkpoints.reader import Loaded
+from kgen.checkpoints.settings import Settings
 from kgen.checks import FLOATS, checked_tensor
 from kgen.errors import ArgumentError, naming_layer
 from kgen.models import swap
@@ -24,7 +25,9 @@ class SavedReader:
             raise ArgumentError(
                 f"quantization_config must be of version {known}; got {config.get('version')!r}: upgrade kgen"
             )
-        self._eps = config.get(NORM_EPS)
+        settings = Settings(config, "quantization_config")
+        settings.refuse_unknown([*swap.SAVED_CONFIG, NORM_EPS])
+        self._eps = settings.get(NORM_EPS, float) if NORM_EPS in settings.values else None
 
     def load(
         self, name: str, tensors: Mapping[str, torch.Tensor], shape: Iterable[int], classes: Iterable[str]

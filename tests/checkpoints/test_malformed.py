@@ -32,8 +32,16 @@ LAYER = "model.layers.3.mlp.up_proj"
         ("gptq_w4_g128_sym", {"dynamic": {"-:(": {}}}, "broken regular expression"),
         ("gptq_w4_g128_sym", {"dynamic": {"-:.*up_proj": {}}}, "leaves it unquantized"),
         ("gptq_w4_g128_descact", {"desc_act": False}, "no act-order"),
-        ("gptq_w4_g128_sym", {"quant_method": "awq"}, "scales must have shape"),
-        ("awq_w4_g128", {"quant_method": "gptq"}, "qzeros must have shape"),
+        (
+            "gptq_w4_g128_sym",
+            {"quant_method": "awq", "checkpoint_format": None, "is_marlin_format": None},
+            "scales must have shape",
+        ),
+        (
+            "awq_w4_g128",
+            {"quant_method": "gptq", "zero_point": None, "version": None},
+            "qzeros must have shape",
+        ),
         ("bitnet_bitlinear", {"quantization_mode": "online"}, "needs linear_class = 'autobitlinear'"),
         ("awq_w4_g128", {"version": "gemv"}, "'gemv' is not supported"),
         ("awq_w4_g128", {"backend": "llm-awq"}, "'llm-awq' is not supported"),
