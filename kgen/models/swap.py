@@ -52,13 +52,13 @@ def quantize_model(
                 f"layer {name}: it has {found}, which a quantized layer would lose: "
                 "remove that until the model is quantized, or name the layer in skip="
             )
-    mark_as_quantized(model)  # first, so that it holds even if a layer below is refused
     for names in tqdm(chosen, desc=f"quantizing to {format.scheme}", unit="layer", disable=not progress):
         layer = quantized(names[0], model.get_submodule(names[0]), format, target)
         for hook in hooks.recorders(model.get_submodule(names[0])):
             layer.register_forward_hook(hook)
         for name in names:
             install(model, name, layer)
+        mark_as_quantized(model)  # as soon as it is true, since the next layer may be refused
     if fuse:
         join_siblings(model)
     return model if target is None else model.to(target)

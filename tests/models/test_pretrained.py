@@ -13,14 +13,10 @@ import kgen
 from kgen.models.files import TensorFiles
 from kgen.models.normed import NormedLinear
 from tests.layers import normal, relative_error
-from tests.models.tiny import HERE, TOKENS, llama, logits, products, transformers
+from tests.models.tiny import HERE, TOKENS, llama, load, logits, products, transformers
 
 LLAMAS = ["llama_ct_w4a16", "llama_gptq_w4_g128_sym", "llama_gptq_w4_g32_descact_sharded"]
 DOWN = "model.layers.1.mlp.down_proj"
-
-
-def load(path, **options):
-    return kgen.from_pretrained(path, progress=False, **options)
 
 
 def check_logits(model, folder):

@@ -6,6 +6,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
+import kgen
 from kgen.runtime.binding import Binding
 
 transformers = pytest.importorskip("transformers")
@@ -23,6 +24,10 @@ def llama(device=HERE, seed=0, **settings):
         if name.endswith("bias"):
             torch.nn.init.normal_(parameter, std=0.1)
     return model.to(device)
+
+
+def load(path, **options):
+    return kgen.from_pretrained(path, progress=False, **options)
 
 
 @torch.no_grad()
