@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from kgen.errors import ArgumentError, ArgumentTypeError
 from kgen.jsonfile import read_object
+from kgen.models.saving import UNFINISHED
 
 
 def model_folder(path: str | os.PathLike[str], revision: str | None) -> Path:
@@ -64,6 +65,13 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 def _weight_files(folder: Path) -> list[Path]:
+    if (marker := folder / UNFINISHED).exists():
+        raise ArgumentError(
+            f"{folder} must hold a whole save; got one that did not finish, and left {marker}"
+        )
+    # transformers deletes an older save's shards but never its single file, so shards are the later save.
+    if any(folder.glob("model-*-of-*.safetensors")) and (folder / "model.safetensors").exists():
+        return _indexed(folder / "model.safetensors.index.json")
     # AutoGPTQ names its files after their format, so the usual names only come first.
     for pattern in ("model.safetensors", "model.safetensors.index.json", "*.safetensors.index.json"):
         if len(found := list(folder.glob(pattern))) == 1:

@@ -14,6 +14,7 @@ from kgen.formats import Format, as_format
 from kgen.models import hooks
 from kgen.models.experts import Experts, is_float_experts
 from kgen.models.fusion import join_siblings
+from kgen.models.saving import mark_saves
 from kgen.nn import Linear
 from kgen.quantizers import quantize
 from kgen.storage import checked_device
@@ -86,6 +87,7 @@ def mark_as_quantized(model: Any) -> None:
         known = getattr(model.config, "quantization_config", None)
         if not (isinstance(known, dict) and known.get("quant_method") == "kgen"):
             model.config.quantization_config = dict(SAVED_CONFIG)
+        mark_saves(model)
 
 
 def _is_transposed(module: torch.nn.Module) -> bool:
