@@ -17,16 +17,22 @@ from kgen.jsonfile import read_object
 from kgen.models.saving import UNFINISHED
 
 
-def model_folder(path: str | os.PathLike[str], revision: str | None) -> Path:
+def model_folder(path: str | os.PathLike[str], subfolder: str | None, **download: Any) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise ArgumentTypeError(f"path must be a folder or a model's name on the hub; got {path!r}")
+    if not isinstance(subfolder, str | os.PathLike | None):
+        raise ArgumentTypeError(f"subfolder must be a folder's name; got {subfolder!r}")
+    inner = Path(subfolder or "")
+    if inner.is_absolute():
+        raise ArgumentError(f"subfolder must be relative to path; got {subfolder!r}")
     if Path(path).is_dir():
-        return Path(path)
+        return Path(path, inner)
     from huggingface_hub import snapshot_download
 
-    wanted = {"allow_patterns": ["*.json", "*.safetensors"], "ignore_patterns": ["*/*", "consolidated*"]}
+    download["allow_patterns"] = [(inner / name).as_posix() for name in ("*.json", "*.safetensors")]
+    download["ignore_patterns"] = [(inner / name).as_posix() for name in ("*/*", "consolidated*")]
     try:
-        return Path(snapshot_download(os.fspath(path), revision=revision, **wanted))
+        return Path(snapshot_download(os.fspath(path), **download), inner)
     except (OSError, ValueError) as error:
         raise ArgumentError(
             f"path must be a folder or a model's name on the hub; got {os.fspath(path)!r} ({error})"

@@ -30,25 +30,43 @@ def from_pretrained(
     path: str | os.PathLike[str],
     *,
     device: torch.device | str | int | None = None,
-    dtype: torch.dtype | None = None,
+    dtype: torch.dtype | str | None = None,
     format: str | Format | None = None,
     skip: str | Iterable[str] = (),
     fuse: bool = True,
     revision: str | None = None,
     progress: bool = True,
+    subfolder: str | None = None,
+    token: str | bool | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    local_files_only: bool = False,
+    force_download: bool = False,
+    torch_dtype: torch.dtype | str | None = None,
+    trust_remote_code: bool | None = False,
     **settings: Any,
 ) -> Any:
     """A transformers model on kgen's layers, from a folder or a name on the Hugging Face hub.
 
     `device` defaults to the GPU if there is one, and `dtype` to the checkpoint's, with bf16 for float32.
     A float checkpoint needs a `format` to be quantized to, and takes `skip` as `quantize_model` does.
-    `settings` override those of the model's config.
+    `settings` override those of the model's config. The other keywords are as in transformers.
     """
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     device = checked_device(device)
     format = None if format is None else as_format(format)
-    folder = model_folder(path, revision)
+    if trust_remote_code:
+        raise ArgumentError("trust_remote_code must be False, since kgen runs no repository's code; got True")
+    dtype = _requested_dtype(dtype, torch_dtype)
+    folder = model_folder(
+        path,
+        subfolder,
+        revision=revision,
+        token=token,
+        cache_dir=cache_dir,
+        local_files_only=local_files_only,
+        force_download=force_download,
+    )
     config = skeleton.read_config(folder, settings)
     reader = _reader(folder, config, format)
     if reader and skip:
@@ -56,7 +74,7 @@ def from_pretrained(
     if dtype is None:
         dtype = torch.float16 if config.dtype is torch.float16 else torch.bfloat16
     files = TensorFiles(folder)
-    model = skeleton.empty_model(folder, config, checked_float_type("dtype", dtype), device)
+    model = skeleton.empty_model(folder, config, dtype, device)
     swap.mark_as_quantized(model)
 
     loader = _Loader(model, files, device)
@@ -78,6 +96,17 @@ def from_pretrained(
     if fuse:
         join_siblings(model)
     return model
+
+
+def _requested_dtype(dtype: object, torch_dtype: object) -> torch.dtype | None:
+    asked = {
+        checked_float_type(name, getattr(torch, value, value) if isinstance(value, str) else value)
+        for name, value in (("dtype", dtype), ("torch_dtype", torch_dtype))
+        if value not in (None, "auto")
+    }
+    if len(asked) > 1:
+        raise ArgumentError(f"dtype and torch_dtype must agree; got {dtype} and {torch_dtype}")
+    return next(iter(asked), None)
 
 
 def _reader(folder: Path, config: Any, format: Format | None) -> Reader | SavedReader | None:

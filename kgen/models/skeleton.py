@@ -27,17 +27,19 @@ _NEEDLESS = (r"rotary_emb\.inv_freq$", r"position_ids$", r"attn\.(masked_)?bias$
 
 
 def read_config(folder: Path, overrides: dict[str, Any]) -> Any:
-    try:
-        config, unknown = transformers.AutoConfig.from_pretrained(
-            folder, trust_remote_code=False, return_unused_kwargs=True, **overrides
-        )
-    except (OSError, ValueError) as error:
-        raise ArgumentError(
-            f"{folder} must hold the config.json of a transformers model; got {error}"
-        ) from error
-    if unknown := sorted(unknown.keys() & overrides.keys()):
-        raise ArgumentError(f"{type(config).__name__} has no setting {unknown[0]!r}")
-    return config
+    def read(**settings: Any) -> Any:
+        try:
+            return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False, **settings)
+        except (OSError, ValueError) as error:
+            raise ArgumentError(
+                f"{folder} must hold the config.json of a transformers model; got {error}"
+            ) from error
+
+    config = read()
+    for key in overrides:  # AutoConfig would take some others, such as gguf_file, for itself
+        if not hasattr(config, key) and key not in ("attn_implementation", "experts_implementation"):
+            raise ArgumentError(f"{type(config).__name__} has no setting {key!r}")
+    return read(**overrides) if overrides else config
 
 
 def empty_model(folder: Path, config: Any, dtype: torch.dtype, device: torch.device) -> Any:
