@@ -18,6 +18,7 @@ from kgen.jsonfile import read_object
 from kgen.models import expert_files, skeleton, swap
 from kgen.models.experts import Experts, is_float_experts
 from kgen.models.files import TensorFiles, model_folder
+from kgen.models.float32 import Float32Linear, kept_in_float32
 from kgen.models.fusion import join_siblings
 from kgen.models.normed import NormedLinear
 from kgen.models.saved_reader import NORM_EPS, SavedReader
@@ -134,6 +135,7 @@ class _Loader:
     def __init__(self, model: Any, files: TensorFiles, device: torch.device) -> None:
         self._model, self._files, self._device = model, files, device
         self._unread = skeleton.model_names(model, files.keys)
+        self._wide = kept_in_float32(model)
 
     def load_quantized(self, name: str, reader: Reader | SavedReader) -> None:
         module, keys = self._model.get_submodule(name), under(f"{name}.", self._unread)
@@ -152,8 +154,9 @@ class _Loader:
             bias = None
         if norm:
             self._model.config.quantization_config[NORM_EPS] = norm[1]
-        layer = NormedLinear(w, bias, norm[0].to(module.weight.dtype), norm[1]) if norm else Linear(w, bias)
-        self._install(name, layer)
+            return self._install(name, NormedLinear(w, bias, norm[0].to(module.weight.dtype), norm[1]))
+        wide = name in self._wide
+        self._install(name, Float32Linear(w, bias, module.weight.dtype) if wide else Linear(w, bias))
 
     def load_experts(self, name: str, reader: Reader | SavedReader | None, format: Format | None) -> None:
         module: Any = self._model.get_submodule(name)
@@ -175,7 +178,7 @@ class _Loader:
         if isinstance(parts[0], Weight):
             return self._install(name, Experts(parts[0], parts[1], module.act_fn))
         for leaf, floats in zip(Experts.PARTS.values(), parts):
-            floats = floats if format else floats.to(getattr(module, leaf).dtype)
+            floats = floats if format else floats.to(self._dtype(f"{name}.{leaf}", getattr(module, leaf)))
             setattr(module, leaf, torch.nn.Parameter(floats, requires_grad=False))
         self._install(name, swap.quantized(name, module, format, self._device) if format else module)
 
@@ -208,9 +211,12 @@ class _Loader:
         empty, tensor = getattr(module, leaf), self._files.read({leaf: key}, self._device)[leaf]
         # Codes that were cast to floats would run, and give nonsense.
         checked_tensor(key, tensor, FLOATS if empty.is_floating_point() else [empty.dtype], empty.shape)
-        tensor = tensor.to(empty.dtype) if cast else tensor
+        tensor = tensor.to(self._dtype(name, empty)) if cast else tensor
         is_parameter = isinstance(empty, torch.nn.Parameter)
         setattr(module, leaf, torch.nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor)
+
+    def _dtype(self, name: str, empty: torch.Tensor) -> torch.dtype:
+        return torch.float32 if name in self._wide and empty.is_floating_point() else empty.dtype
 
     def _install(self, name: str, layer: torch.nn.Module) -> None:
         swap.install(self._model, name, layer.eval())

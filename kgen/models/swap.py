@@ -13,6 +13,7 @@ from kgen.errors import ArgumentError, ArgumentTypeError, naming_layer
 from kgen.formats import Format, as_format
 from kgen.models import hooks
 from kgen.models.experts import Experts, is_float_experts
+from kgen.models.float32 import kept_in_float32
 from kgen.models.fusion import join_siblings
 from kgen.models.saving import mark_saves
 from kgen.nn import Linear
@@ -104,10 +105,15 @@ def chosen_layers(model: torch.nn.Module, skip: str | Iterable[str], head: bool)
             raise ArgumentTypeError(f"skip must hold names of modules; got {pattern!r}")
         if not any(is_listed(name, [pattern]) for name, _ in modules):
             raise ArgumentError(f"skip must name modules of the model; got {pattern!r}, which matches none")
-    kept = None if head else _head(model)
+    kept, wide = None if head else _head(model), kept_in_float32(model)
     names: dict[int, list[str]] = {}
     for name, module in modules:
-        if is_quantizable(module) and module is not kept and not is_listed(name, patterns):
+        if (
+            is_quantizable(module)
+            and module is not kept
+            and name not in wide
+            and not is_listed(name, patterns)
+        ):
             names.setdefault(id(module), []).append(name)
     if not names:
         raise ArgumentError(

@@ -1,0 +1,36 @@
+"""What transformers keeps in float32 in a 16-bit model, for its range or its precision."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import torch
+
+from kgen.nn import Linear
+from kgen.ops import linear
+from kgen.weight import Weight
+
+
+def kept_in_float32(model: Any) -> set[str]:
+    """The names of such tensors, and of the modules that hold such parameters."""
+    if not hasattr(model, "_get_dtype_plan"):
+        return set()
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    dtypes = {parameter.dtype for parameter in parameters.values()}
+    patterns = [glob.replace("*", ".*") for dtype in dtypes for glob in model._get_dtype_plan(dtype)]
+    names = [*parameters, *dict(model.named_buffers(remove_duplicate=False))]
+    kept = {name for name in names if any(re.search(pattern, name) for pattern in patterns)}
+    return kept | {name.rpartition(".")[0] for name in kept & parameters.keys()}
+
+
+class Float32Linear(Linear):
+    """Such a layer that a checkpoint holds quantized. Its output, at least, keeps float32's range."""
+
+    def __init__(self, w: Weight, bias: torch.Tensor | None, input_dtype: torch.dtype) -> None:
+        super().__init__(w, bias)
+        self.input_dtype = input_dtype
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+        x = x.to(self.input_dtype) if x.dtype == torch.float32 else x
+        return linear(x, self.weight, self.bias, out_dtype=torch.float32)
