@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,10 @@ from kgen.models.saved_reader import NORM_EPS, SavedReader
 from kgen.nn import Linear, under
 from kgen.storage import checked_device
 from kgen.weight import Weight
+
+# To build a model, transformers changes torch's default dtype and patches torch.nn.init for every thread.
+_one_load = threading.Lock()
+os.register_at_fork(after_in_child=lambda: globals().update(_one_load=threading.Lock()))
 
 
 def from_pretrained(
@@ -68,35 +73,36 @@ def from_pretrained(
         local_files_only=local_files_only,
         force_download=force_download,
     )
-    config = skeleton.read_config(folder, settings)
-    reader = _reader(folder, config, format)
-    if reader and skip:
-        raise ArgumentError(f"skip must be empty for {folder}, which is quantized already; got {skip!r}")
-    if dtype is None:
-        dtype = torch.float16 if config.dtype is torch.float16 else torch.bfloat16
-    files = TensorFiles(folder)
-    model = skeleton.empty_model(folder, config, dtype, device)
-    swap.mark_as_quantized(model)
+    with _one_load:
+        config = skeleton.read_config(folder, settings)
+        reader = _reader(folder, config, format)
+        if reader and skip:
+            raise ArgumentError(f"skip must be empty for {folder}, which is quantized already; got {skip!r}")
+        if dtype is None:
+            dtype = torch.float16 if config.dtype is torch.float16 else torch.bfloat16
+        files = TensorFiles(folder)
+        model = skeleton.empty_model(folder, config, dtype, device)
+        swap.mark_as_quantized(model)
 
-    loader = _Loader(model, files, device)
-    layers = [name for name, module in model.named_modules() if swap.is_quantizable(module)]
-    to_quantize = {names[0] for names in swap.chosen_layers(model, skip, head=False)}
-    for name in tqdm(layers, desc="loading", unit="layer", disable=not progress):
-        if is_float_experts(model.get_submodule(name)):
-            loader.load_experts(name, reader, format if name in to_quantize else None)
-        elif reader:
-            loader.load_quantized(name, reader)
-        elif format and name in to_quantize:
-            loader.quantize(name, format)
-    loader.load_the_rest()
-    if reader and not any(isinstance(module, Linear) for module in model.modules()):
-        raise ArgumentError(
-            f"{folder} must hold quantized layers, as its quantization_config says; got only floats: "
-            "to quantize them, remove that config and pass format="
-        )
-    if fuse:
-        join_siblings(model)
-    return model
+        loader = _Loader(model, files, device)
+        layers = [name for name, module in model.named_modules() if swap.is_quantizable(module)]
+        to_quantize = {names[0] for names in swap.chosen_layers(model, skip, head=False)}
+        for name in tqdm(layers, desc="loading", unit="layer", disable=not progress):
+            if is_float_experts(model.get_submodule(name)):
+                loader.load_experts(name, reader, format if name in to_quantize else None)
+            elif reader:
+                loader.load_quantized(name, reader)
+            elif format and name in to_quantize:
+                loader.quantize(name, format)
+        loader.load_the_rest()
+        if reader and not any(isinstance(module, Linear) for module in model.modules()):
+            raise ArgumentError(
+                f"{folder} must hold quantized layers, as its quantization_config says; got only floats: "
+                "to quantize them, remove that config and pass format="
+            )
+        if fuse:
+            join_siblings(model)
+        return model
 
 
 def _requested_dtype(dtype: object, torch_dtype: object) -> torch.dtype | None:

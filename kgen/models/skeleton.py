@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import re
 from collections.abc import Iterable
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,9 @@ import torch
 from kgen.errors import ArgumentError, DependencyError
 
 try:
-    import transformers
+    # The package swaps its own module for another. An import statement that waited for another thread's
+    # import would give the discarded one.
+    transformers: Any = import_module("transformers")
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightRenaming, rename_source_key
 except ImportError as error:
