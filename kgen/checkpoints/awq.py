@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from kgen.checkpoints import known_settings
 from kgen.checkpoints.gptqmodel import DynamicMethod
 from kgen.checkpoints.method import Layout
-from kgen.checkpoints.settings import Settings, grouped_format, usually_skipped
+from kgen.checkpoints.settings import NameList, Settings, grouped_format, usually_skipped
 from kgen.formats import ceil_div
 
 if TYPE_CHECKING:
@@ -55,4 +55,4 @@ def _layout(settings: Settings) -> AwqLayout:
 class Awq(DynamicMethod):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings, _layout)
-        self._skipped = settings.names("modules_to_not_convert") or usually_skipped(settings)
+        self._skipped = NameList(settings.names("modules_to_not_convert") or usually_skipped(settings))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from kgen.checkpoints import known_settings
 from kgen.checkpoints.method import Layout, UniformMethod
-from kgen.checkpoints.settings import HEAD, Settings
+from kgen.checkpoints.settings import HEAD, NameList, Settings
 from kgen.errors import ArgumentError
 from kgen.formats import Format
 
@@ -59,4 +59,4 @@ class Bitnet(UniformMethod):
             raise settings.unsupported("quantization_mode", "it needs linear_class = 'autobitlinear'")
         eps = settings.get("rms_norm_eps", float, 1e-6) if settings.get("use_rms_norm", bool, False) else None
         self.layouts = [BitnetLayout(Format("w2a8"), divides, online, eps)]
-        self._skipped = [HEAD, *settings.names("modules_to_not_convert")]
+        self._skipped = NameList([HEAD, *settings.names("modules_to_not_convert")])

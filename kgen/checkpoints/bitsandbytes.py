@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from kgen.checkpoints import known_settings
 from kgen.checkpoints.method import Layout, UniformMethod
-from kgen.checkpoints.settings import HEAD, Settings
+from kgen.checkpoints.settings import HEAD, NameList, Settings
 from kgen.errors import ArgumentError
 from kgen.formats import MAX_K, MAX_N, Format, as_format, ceil_div, checked_size
 
@@ -77,4 +77,4 @@ class Bitsandbytes(UniformMethod):
         for key in ("load_in_8bit", "_load_in_8bit"):
             settings.refuse(key, "kgen reads only the 4-bit files")
         self.layouts = [BitsandbytesLayout(Format(settings.choice("bnb_4bit_quant_type", _KINDS, "fp4")))]
-        self._skipped = settings.names("llm_int8_skip_modules") or [HEAD]
+        self._skipped = NameList(settings.names("llm_int8_skip_modules") or [HEAD])

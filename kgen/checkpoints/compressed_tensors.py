@@ -226,7 +226,7 @@ def _fp8_format(weights: Settings, inputs: Settings) -> Format:
 
 class _Targets:
     def __init__(self, settings: Settings, key: str) -> None:
-        self._names = settings.names(key)
+        self._names = set(settings.names(key))
         self._patterns = [settings.pattern(name[3:]) for name in self._names if name.startswith("re:")]
 
     def closeness(self, name: str, classes: Sequence[str]) -> int:

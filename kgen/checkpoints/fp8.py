@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from kgen.checkpoints import known_settings
 from kgen.checkpoints.gptqmodel import DynamicMethod
 from kgen.checkpoints.method import Layout
-from kgen.checkpoints.settings import Settings, usually_skipped
+from kgen.checkpoints.settings import NameList, Settings, usually_skipped
 from kgen.formats import FP8_BLOCK, Format, ceil_div
 
 if TYPE_CHECKING:
@@ -69,4 +69,4 @@ class Fp8(DynamicMethod):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings, _layout)
         listed = settings.names("modules_to_not_convert") + settings.names("ignored_layers")
-        self._skipped = listed or usually_skipped(settings)
+        self._skipped = NameList(listed or usually_skipped(settings))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from kgen.checkpoints import known_settings
 from kgen.checkpoints.gptqmodel import DynamicMethod
 from kgen.checkpoints.method import Layout
-from kgen.checkpoints.settings import HEAD, Settings, grouped_format, is_listed
+from kgen.checkpoints.settings import HEAD, NameList, Settings, grouped_format
 from kgen.errors import ArgumentError
 from kgen.formats import ceil_div
 
@@ -79,8 +79,8 @@ class Gptq(DynamicMethod):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings, GptqLayout.of)
         self._head = settings.get("lm_head", bool, False)
-        self._only = settings.names("modules_in_block_to_quantize")
+        self._only = NameList(settings.names("modules_in_block_to_quantize") or ["*"])
 
     def layout(self, name: str, classes: Sequence[str]) -> Layout | None:
-        wanted = self._head if is_listed(name, [HEAD]) else not self._only or is_listed(name, self._only)
+        wanted = self._head if HEAD in name.split(".") else name in self._only
         return super().layout(name, classes) if wanted else None

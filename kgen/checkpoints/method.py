@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
-from kgen.checkpoints.settings import is_listed
+from kgen.checkpoints.settings import NameList
 from kgen.formats import Format
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ class Method(ABC):
 class UniformMethod(Method):
     """One layout for every layer that the config does not list."""
 
-    _skipped: Sequence[str] = ()
+    _skipped = NameList([])
 
     def layout(self, name: str, classes: Sequence[str]) -> Layout | None:
-        return None if is_listed(name, self._skipped) else self.layouts[0]
+        return None if name in self._skipped else self.layouts[0]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from kgen.checkpoints import known_settings
 from kgen.checkpoints.method import Layout, UniformMethod
-from kgen.checkpoints.settings import Settings
+from kgen.checkpoints.settings import NameList, Settings
 from kgen.codebook import fit_int8, lloyd_max_levels
 from kgen.errors import ArgumentError
 from kgen.formats import MAX_K, Format, ceil_div, checked_size
@@ -96,4 +96,4 @@ class Orbitquant(UniformMethod):
         activation_bits = settings.choice("activation_bits", _BITS, 4)
         seed = checked_size("rotation_seed", seed, -(1 << 63), (1 << 64) - 1)
         self.layouts = [OrbitLayout(format, None if mixed else bits, activation_bits, seed)]
-        self._skipped = settings.names("modules_to_not_convert")
+        self._skipped = NameList(settings.names("modules_to_not_convert"))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
+from itertools import combinations
 from typing import Any, TypeVar
 
 from kgen.errors import ArgumentError
@@ -100,6 +101,15 @@ def usually_skipped(settings: Settings) -> list[str]:
     return [] if settings.get("lm_head", bool, False) else [HEAD]
 
 
-def is_listed(name: str, entries: Iterable[str]) -> bool:
-    """Whether an entry is a run of the name's dotted parts: "mlp.gate" is not in "mlp.gate_proj"."""
-    return any(fnmatchcase(f".{name}.", f"*.{entry.strip('.')}.*") for entry in entries)
+class NameList:
+    """Holds a name if an entry is a run of its dotted parts: "mlp.gate" is not in "mlp.gate_proj"."""
+
+    def __init__(self, entries: Iterable[str]) -> None:
+        # A list may name a module of every layer, so only its globs are tried one by one.
+        self._runs = {entry.strip(".") for entry in entries}
+        self._globs = [f"*.{entry}.*" for entry in self._runs if any(mark in entry for mark in "*?[")]
+
+    def __contains__(self, name: str) -> bool:
+        parts = name.split(".")
+        runs = (".".join(parts[start:stop]) for start, stop in combinations(range(len(parts) + 1), 2))
+        return not self._runs.isdisjoint(runs) or any(fnmatchcase(f".{name}.", glob) for glob in self._globs)

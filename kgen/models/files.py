@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -40,33 +39,37 @@ def model_folder(path: str | os.PathLike[str], subfolder: str | None, **download
 
 
 class TensorFiles:
+    """Each file is opened once, since that parses its whole header, and is not mapped into memory."""
+
     def __init__(self, folder: Path) -> None:
         self._homes: dict[str, Path] = {}
+        self._opened: dict[Path, Any] = {}
         for path in _weight_files(folder):
-            with _opened(path) as file:
-                for key in list(file.keys()):
-                    if self._homes.setdefault(key, path) != path:
-                        raise ArgumentError(f"{key} must be in one file; got {self._homes[key]} and {path}")
+            with _naming(path):
+                self._opened[path] = file = safe_open(path, "pt", backend="pread")
+            for key in list(file.keys()):
+                if self._homes.setdefault(key, path) != path:
+                    raise ArgumentError(f"{key} must be in one file; got {self._homes[key]} and {path}")
 
     @property
     def keys(self) -> list[str]:
         return list(self._homes)
 
     def read(self, keys: Mapping[str, str], device: torch.device) -> dict[str, torch.Tensor]:
-        """Copies, under new names. A file is unmapped at once, so that its pages do not stay in memory."""
-        tensors: dict[str, torch.Tensor] = {}
-        for path, run in groupby(keys.items(), key=lambda named: self._homes[named[1]]):
-            with _opened(path) as file:
-                tensors |= {name: file.get_tensor(key).to(device, copy=True) for name, key in run}
+        """Copies, under new names."""
+        tensors = {}
+        for name, key in keys.items():
+            with _naming(path := self._homes[key]):
+                tensor = self._opened[path].get_tensor(key)
+            tensors[name] = tensor.to(device, copy=True)  # into torch's own storage, aligned and resizable
         return tensors
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _naming(path: Path) -> Iterator[None]:
     try:
-        with safe_open(path, "pt") as file:
-            yield file
-    except (OSError, SafetensorError) as error:
+        yield
+    except (OSError, ValueError, SafetensorError) as error:
         raise ArgumentError(f"{path} must be a whole safetensors file; got {error}") from error
 
 

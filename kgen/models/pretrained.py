@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+from bisect import bisect_left
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ from kgen.models.float32 import Float32Linear, kept_in_float32
 from kgen.models.fusion import join_siblings
 from kgen.models.normed import NormedLinear
 from kgen.models.saved_reader import NORM_EPS, SavedReader
-from kgen.nn import Linear, under
+from kgen.nn import Linear
 from kgen.storage import checked_device
 from kgen.weight import Weight
 
@@ -141,10 +142,11 @@ class _Loader:
     def __init__(self, model: Any, files: TensorFiles, device: torch.device) -> None:
         self._model, self._files, self._device = model, files, device
         self._unread = skeleton.model_names(model, files.keys)
+        self._sorted = sorted(self._unread)
         self._wide = kept_in_float32(model)
 
     def load_quantized(self, name: str, reader: Reader | SavedReader) -> None:
-        module, keys = self._model.get_submodule(name), under(f"{name}.", self._unread)
+        module, keys = self._model.get_submodule(name), self._unread_in(name)
         if not keys:  # a tied head, or a gap that is reported later
             return
         tensors = self._files.read(keys, self._device)
@@ -166,7 +168,7 @@ class _Loader:
 
     def load_experts(self, name: str, reader: Reader | SavedReader | None, format: Format | None) -> None:
         module: Any = self._model.get_submodule(name)
-        keys = under(f"{name}.", self._unread)
+        keys = self._unread_in(name)
         if not keys or "down_proj" in keys:  # a gap that is reported later, or floats as the model holds them
             return self.quantize(name, format) if format else None
         stored_name, tensors = _stored_name(keys), self._files.read(keys, self._device)
@@ -226,7 +228,13 @@ class _Loader:
 
     def _install(self, name: str, layer: torch.nn.Module) -> None:
         swap.install(self._model, name, layer.eval())
-        self._unread = {n: key for n, key in self._unread.items() if not n.startswith(f"{name}.")}
+        for leaf in self._unread_in(name):
+            del self._unread[f"{name}.{leaf}"]
+
+    def _unread_in(self, module: str) -> dict[str, str]:
+        start, stop = (bisect_left(self._sorted, module + mark) for mark in "./")  # "/" sorts just after "."
+        names = [name for name in self._sorted[start:stop] if name in self._unread]
+        return {name.removeprefix(f"{module}."): self._unread[name] for name in names}
 
 
 def _stored_name(keys: Mapping[str, str]) -> str:

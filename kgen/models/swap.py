@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from tqdm import tqdm
 
-from kgen.checkpoints.settings import is_listed
+from kgen.checkpoints.settings import NameList
 from kgen.errors import ArgumentError, ArgumentTypeError, naming_layer
 from kgen.formats import Format, as_format
 from kgen.models import hooks
@@ -103,17 +103,14 @@ def chosen_layers(model: torch.nn.Module, skip: str | Iterable[str], head: bool)
     for pattern in patterns:
         if not isinstance(pattern, str):
             raise ArgumentTypeError(f"skip must hold names of modules; got {pattern!r}")
-        if not any(is_listed(name, [pattern]) for name, _ in modules):
+        listed = NameList([pattern])
+        if not any(name in listed for name, _ in modules):
             raise ArgumentError(f"skip must name modules of the model; got {pattern!r}, which matches none")
     kept, wide = None if head else _head(model), kept_in_float32(model)
+    skipped = NameList(patterns)
     names: dict[int, list[str]] = {}
     for name, module in modules:
-        if (
-            is_quantizable(module)
-            and module is not kept
-            and name not in wide
-            and not is_listed(name, patterns)
-        ):
+        if is_quantizable(module) and module is not kept and name not in wide and name not in skipped:
             names.setdefault(id(module), []).append(name)
     if not names:
         raise ArgumentError(
