@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kgen import jsonfile
+from kgen.checkpoints.limits import check_model_sizes
 from kgen.checkpoints.method import Layout, Method
 from kgen.checkpoints.methods import method_of
 from kgen.checkpoints.settings import HEAD
 from kgen.errors import ArgumentError, KgenError
-from kgen.formats import MAX_N, Format, as_format, ceil_div, checked_size
+from kgen.formats import MAX_EXPERTS, MAX_K, MAX_N, Format, as_format, ceil_div, checked_size
 from kgen.grouping import cut_counts, fitting_format, gathered_width, needs_padding
 from kgen.spelling import Shape
 
@@ -49,6 +50,7 @@ class ModelConfig:
         if not path.exists():
             raise ArgumentError(f"--model takes a local folder or its config.json; there is no {path}")
         outer = jsonfile.read_object(path)
+        check_model_sizes(outer, str(path))
         inner: Config = next((outer[name] for name in _NESTS if isinstance(outer.get(name), dict)), {})
         return cls(path, outer | {name: value for name, value in inner.items() if value is not None})
 
@@ -95,7 +97,8 @@ class ModelConfig:
 
     def _method(self) -> Method:
         stored, beside = self.fields.get("quantization_config"), self.path.with_name("quantize_config.json")
-        if stored is None and beside.exists():
+        path = beside if stored is None and beside.exists() else self.path
+        if path is beside:
             stored = jsonfile.read_object(beside)
         if not stored:
             raise ArgumentError(f"{self.path} has no quantization_config: name a format with --scheme")
@@ -105,9 +108,9 @@ class ModelConfig:
                 "--scheme, or record a run with KGEN_RECORD and use --manifest"
             )
         try:
-            return method_of(stored)
+            return method_of(stored, f"{path.name}: quantization_config")
         except KgenError as error:
-            raise ArgumentError(f"cannot tell a format from {self.path} ({error}): use --scheme") from error
+            raise ArgumentError(f"cannot tell a format from {path} ({error}): use --scheme") from error
 
     def _loaded_formats(self, layout: Layout, k: int) -> list[Format]:
         format = layout.format_at(k)
@@ -139,6 +142,9 @@ class ModelConfig:
             apart.append((mlp, hidden))
             fused.append((2 * mlp, hidden))
             cut_along_k.append((hidden, mlp))
+        for *_, n, k in (*apart, *fused, *cut_along_k):
+            checked_size(f"a layer's N in {self.path}", n, 1, MAX_N)
+            checked_size(f"a layer's K in {self.path}", k, 1, MAX_K)
         return apart, fused, cut_along_k
 
     def _experts(self, tp: int) -> tuple[int, int] | None:
@@ -154,7 +160,8 @@ class ModelConfig:
             raise ArgumentError(
                 f"{self.path} has experts ({name}), which --model sizes only for {known}: {_INSTEAD}"
             )
-        return self._size(name), self._share(width, self._size(width), tp)
+        count = checked_size(f"{name} in {self.path}", self._size(name), 1, MAX_EXPERTS)
+        return count, self._share(width, self._size(width), tp)
 
     def _head(self, tp: int) -> Shapes:
         if self.fields.get("vocab_size") is None:

@@ -8,6 +8,7 @@ from math import gcd
 from typing import TYPE_CHECKING
 
 from kgen.checkpoints import known_settings
+from kgen.checkpoints.limits import check_values
 from kgen.checkpoints.method import Layout, UniformMethod
 from kgen.checkpoints.settings import HEAD, NameList, Settings
 from kgen.errors import ArgumentError
@@ -56,8 +57,9 @@ class BitsandbytesLayout(Layout):
         text = bytes(stored.take(name, "uint8", None).tolist())
         try:
             values = json.loads(text)
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise ArgumentError(f"{name} must be JSON text; got {text[:80]!r}") from error
+        check_values(values, name)
         return Settings(values, name)
 
 

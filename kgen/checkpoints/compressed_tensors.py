@@ -177,7 +177,7 @@ def _layout(group: Settings, whole: Settings) -> Layout:
         format = Format(f"w{bits}a16", group_size=None, symmetric=symmetric)
         if strategy == "group":
             format, group_size = grouped_format(weights, bits, symmetric)
-    version = re.match(r"(\d+)\.(\d+)", str(whole.values.get("version")))
+    version = re.match(r"(\d{1,9})\.(\d{1,9})", str(whole.values.get("version")))
     dense = (int(version[1]), int(version[2])) >= _FIRST_DENSE_VERSION if version else None
     act_order = bool(group_size) and _scatters_groups(weights)
     packed, one_scale = packing == "pack-quantized", strategy == "tensor"

@@ -11,6 +11,7 @@ from kgen.checkpoints.bitsandbytes import Bitsandbytes
 from kgen.checkpoints.compressed_tensors import CompressedTensors
 from kgen.checkpoints.fp8 import Fp8
 from kgen.checkpoints.gptq import Gptq
+from kgen.checkpoints.limits import check_values
 from kgen.checkpoints.method import Method
 from kgen.checkpoints.orbitquant import Orbitquant
 from kgen.checkpoints.settings import Settings
@@ -27,7 +28,7 @@ _METHODS: dict[str, Callable[[Settings], Method]] = {
 }
 
 
-def method_of(config: object) -> Method:
+def method_of(config: object, source: str = "quantization_config") -> Method:
     """Takes a quantization_config, a whole config.json that holds one, or transformers' object for either."""
     if hasattr(config, "to_dict"):
         config = config.to_dict()
@@ -35,11 +36,12 @@ def method_of(config: object) -> Method:
         raise ArgumentTypeError(
             f"config must be a quantization_config, as a dict; got {type(config).__name__}"
         )
+    check_values(config, source)
     if "quantization_config" in config:
-        return method_of(config["quantization_config"])
+        return method_of(config["quantization_config"], source)
     if not config:
         return BitnetGpu()
     if "quant_method" not in config and "desc_act" in config:  # an early AutoGPTQ's quantize_config.json
         config = {**config, "quant_method": "gptq"}
-    settings = Settings(config, "quantization_config")
+    settings = Settings(config, source)
     return _METHODS[settings.choice("quant_method", list(_METHODS))](settings)

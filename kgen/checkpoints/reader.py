@@ -26,8 +26,8 @@ class Loaded(NamedTuple):
 class Reader:
     """One model's config. `classes` are the names of a module's class and of its bases."""
 
-    def __init__(self, config: object) -> None:
-        self._method = method_of(config)
+    def __init__(self, config: object, source: str = "quantization_config") -> None:
+        self._method = method_of(config, source)
 
     def load(
         self,

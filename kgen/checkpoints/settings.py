@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from itertools import combinations
 from typing import Any, TypeVar
 
+from kgen.checkpoints.pattern import Pattern
 from kgen.errors import ArgumentError
 from kgen.formats import SCHEMES, Format
 
@@ -64,11 +64,8 @@ class Settings:
     def inner(self, key: str) -> Settings:
         return Settings(self.values.get(key, {}), f"{self.path}.{key}")
 
-    def pattern(self, text: str) -> re.Pattern[str]:
-        try:
-            return re.compile(text)
-        except re.error as error:
-            raise ArgumentError(f"{self.path} has a broken regular expression {text!r}: {error}") from error
+    def pattern(self, text: str) -> Pattern:
+        return Pattern(text, self.path)
 
     def refuse(self, key: str, why: str) -> None:
         if self.values.get(key):

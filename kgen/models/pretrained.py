@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from kgen.checkpoints.limits import check_values
 from kgen.checkpoints.reader import Reader
 from kgen.checks import FLOATS, checked_float_type, checked_tensor
 from kgen.errors import ArgumentError, naming_layer
@@ -120,9 +121,10 @@ def _requested_dtype(dtype: object, torch_dtype: object) -> torch.dtype | None:
 def _reader(folder: Path, config: Any, format: Format | None) -> Reader | SavedReader | None:
     """Takes the quantization_config out of the config, lest transformers act on it."""
     found = [vars(part).pop("quantization_config", None) for part in (config, config.get_text_config())]
-    settings = found[0] or found[1]
-    if not settings and (folder / "quantize_config.json").exists():
-        settings = read_object(folder / "quantize_config.json")
+    settings, source = found[0] or found[1], f"{folder / 'config.json'}: quantization_config"
+    if not settings and (beside := folder / "quantize_config.json").exists():
+        settings, source = read_object(beside), f"{beside}: quantization_config"
+        check_values(settings, source)
     if not settings:
         if format is None:
             raise ArgumentError(
@@ -131,9 +133,9 @@ def _reader(folder: Path, config: Any, format: Format | None) -> Reader | SavedR
         return None
     if format is not None:
         raise ArgumentError(f"format must be None for {folder}, which is quantized already; got {format}")
-    if isinstance(settings, Mapping) and settings.get("quant_method") == "kgen":
-        return SavedReader(settings)
-    return Reader(settings)
+    if not isinstance(settings, Mapping):
+        raise ArgumentError(f"{source} must be an object; got {settings!r:.60}")
+    return (SavedReader if settings.get("quant_method") == "kgen" else Reader)(settings, source)
 
 
 class _Loader:

@@ -20,12 +20,12 @@ NORM_EPS = "input_norm_eps"  # in the quantization_config that kgen saves
 
 
 class SavedReader:
-    def __init__(self, config: Mapping[str, Any]) -> None:
+    def __init__(self, config: Mapping[str, Any], source: str) -> None:
         if config.get("version") != (known := swap.SAVED_CONFIG["version"]):
             raise ArgumentError(
-                f"quantization_config must be of version {known}; got {config.get('version')!r}: upgrade kgen"
+                f"{source} must be of version {known}; got {config.get('version')!r}: upgrade kgen"
             )
-        settings = Settings(config, "quantization_config")
+        settings = Settings(config, source)
         settings.refuse_unknown([*swap.SAVED_CONFIG, NORM_EPS])
         self._eps = settings.get(NORM_EPS, float) if NORM_EPS in settings.values else None
 

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import copy
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from kgen.checkpoints.limits import check_model_sizes, check_values
 from kgen.errors import ArgumentError, DependencyError
+from kgen.jsonfile import read_object
 
 try:
     # The package swaps its own module for another. An import statement that waited for another thread's
@@ -29,24 +32,43 @@ except ImportError as error:
 _NEEDLESS = (r"rotary_emb\.inv_freq$", r"position_ids$", r"attn\.(masked_)?bias$", r"attn\.[qkv]_scale$")
 
 
-def read_config(folder: Path, overrides: dict[str, Any]) -> Any:
-    def read(**settings: Any) -> Any:
-        try:
-            return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False, **settings)
-        except (OSError, ValueError) as error:
-            raise ArgumentError(
-                f"{folder} must hold the config.json of a transformers model; got {error}"
-            ) from error
+@contextmanager
+def _blaming(source: object) -> Iterator[None]:
+    """transformers checks few settings, so a bad one can raise anything."""
+    try:
+        yield
+    except Exception as error:
+        raise ArgumentError(
+            f"{source} must hold settings that transformers can use; got {type(error).__name__}: {error}"
+        ) from error
 
-    config = read()
+
+def read_config(folder: Path, overrides: dict[str, Any]) -> Any:
+    def read(source: str, **settings: Any) -> Any:
+        check_model_sizes(stored | settings, source)
+        with _blaming(source):
+            return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False, **settings)
+
+    stored = read_object(path := folder / "config.json")
+    config = read(str(path))
     for key in overrides:  # AutoConfig would take some others, such as gguf_file, for itself
         if not hasattr(config, key) and key not in ("attn_implementation", "experts_implementation"):
             raise ArgumentError(f"{type(config).__name__} has no setting {key!r}")
-    return read(**overrides) if overrides else config
+    return read(f"{path}, with the keywords {list(overrides)},", **overrides) if overrides else config
 
 
 def empty_model(folder: Path, config: Any, dtype: torch.dtype, device: torch.device) -> Any:
     """Its parameters and saved buffers are on the meta device. Other buffers hold their values."""
+    with _blaming(folder / "config.json"):
+        model = _built(config, dtype, device)
+    if model.can_generate() and (path := folder / "generation_config.json").exists():
+        check_values(read_object(path), str(path))
+        with _blaming(path):
+            model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    return model.eval().requires_grad_(False)
+
+
+def _built(config: Any, dtype: torch.dtype, device: torch.device) -> Any:
     kind: Any = getattr(transformers, (config.architectures or [""])[0], None)
     with torch.device("meta"):
         if hasattr(kind, "_from_config"):
@@ -63,9 +85,7 @@ def empty_model(folder: Path, config: Any, dtype: torch.dtype, device: torch.dev
             owner, _, leaf = name.rpartition(".")
             setattr(model.get_submodule(owner), leaf, torch.empty_like(buffer, device=device))
     model.initialize_weights()
-    if model.can_generate() and (folder / "generation_config.json").exists():
-        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
-    return model.eval().requires_grad_(False)
+    return model
 
 
 def model_names(model: Any, keys: Iterable[str]) -> dict[str, str]:
