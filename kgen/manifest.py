@@ -90,14 +90,11 @@ def read(path: Path, archs: Sequence[str] = ()) -> list[Need]:
 
 def _objects(path: Path) -> Iterator[tuple[int, Any]]:
     """Each value with its line number, even after a formatter has spread it out or made a list."""
-    text, decoder, end, number = jsonfile.read_text(path), json.JSONDecoder(), 0, 1
+    text, end, number = jsonfile.read_text(path), 0, 1
     next_value = re.compile(r"\S").search
     while found := next_value(text, end):
         number += text.count("\n", end, found.start())
-        try:
-            value, end = decoder.raw_decode(text, found.start())
-        except json.JSONDecodeError as error:
-            raise jsonfile.not_json(path, error) from error
+        value, end = jsonfile.parse_next(text, found.start(), path)
         yield from ((number, each) for each in (value if isinstance(value, list) else [value]))
         number += text.count("\n", found.start(), end)
 

@@ -8,7 +8,7 @@ from dataclasses import fields
 
 import torch
 
-from kgen import stacking
+from kgen import jsonfile, stacking
 from kgen.bit_stream import from_bit_stream, to_bit_stream
 from kgen.checks import checked_tensor
 from kgen.codes import checked_layer, with_fitting_scale_bits
@@ -95,7 +95,7 @@ def _read_header(state: Mapping[str, torch.Tensor]) -> tuple[Format, list[int]]:
         raise ArgumentError(f"state must hold 'header', as Weight.state_dict() does; got {list(state)}")
     text = bytes(checked_tensor("state['header']", state["header"], [torch.uint8]).flatten().tolist())
     try:
-        header = json.loads(text)
+        header = jsonfile.parse(text.decode(), "it")
         if header["version"] == VERSION:
             *experts, n, k = header["shape"]
             format = Format(header["scheme"], **header["options"])

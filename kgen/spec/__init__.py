@@ -10,6 +10,7 @@ from kgen.spec.wgmma import WgmmaSsSpec as WgmmaSsSpec
 Spec = MmaSpec | WgmmaRsSpec | WgmmaSsSpec
 MAINLOOPS: dict[str, type[Spec]] = {kind.mainloop: kind for kind in (MmaSpec, WgmmaRsSpec, WgmmaSsSpec)}
 
+_LARGEST_OPTION = 1024
 _PACED_BYTES = 32 << 10  # a block that reads fewer is done sooner than a late one could start
 
 
@@ -34,6 +35,8 @@ def parse_tiling(layer: Layer, tiling: str) -> Spec | None:
     try:
         mainloop, *pairs = tiling.split()
         options = {name: int(value) for name, value in (pair.split("=") for pair in pairs)}
+        if max(map(abs, options.values())) > _LARGEST_OPTION:
+            return None
         spec = MAINLOOPS[mainloop](layer, **options)
     except (KeyError, TypeError, ValueError):
         return None

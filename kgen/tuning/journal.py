@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import kgen
-from kgen.jsonfile import read_text
+from kgen.jsonfile import parse, read_text
 
 Key = tuple[str, int]  # a table's key for the layer, and M
 
@@ -48,7 +48,7 @@ class Journal:
     def _own(self, lines: list[str]) -> Iterator[tuple[Key, str, float | None]]:
         for line in lines:
             with suppress(ValueError):  # cut short by whatever ended the last run
-                match json.loads(line):
+                match parse(line, self._path):
                     case [self._setting, str(layer), int(m), str(tiling), None | int() | float() as time]:
                         if time is None or time >= 0:
                             yield (layer, m), tiling, time
