@@ -48,3 +48,14 @@ def test_t5s_output_projection_does_not_overflow_float16(how, tmp_path):
         ours = load(tmp_path / "quantized", dtype=torch.float16, device="cpu")
     got, expected = (each(input_ids=TOKENS, decoder_input_ids=TOKENS).logits for each in (ours, model))
     assert relative_error(got, expected) < 0.05
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_each_parameter_has_the_dtype_that_transformers_gives_it(dtype, tmp_path):
+    model = transformers.RwkvForCausalLM(
+        transformers.RwkvConfig(hidden_size=32, num_hidden_layers=2, vocab_size=96)
+    )
+    model.save_pretrained(tmp_path)
+    theirs = type(model).from_pretrained(tmp_path, dtype=dtype).state_dict()
+    for name, parameter in load(tmp_path, format="w8a16", dtype=dtype, device="cpu").named_parameters():
+        assert parameter.dtype == theirs[name].dtype and torch.equal(parameter, theirs[name]), name

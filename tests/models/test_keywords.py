@@ -40,7 +40,7 @@ def test_the_hubs_keywords_reach_the_download(folder, tmp_path):
 @pytest.mark.parametrize(
     ("keywords", "dtype"),
     [
-        ({"torch_dtype": torch.float16}, torch.float16),
+        ({"torch_dtype": torch.float32}, torch.float32),
         ({"torch_dtype": "float16"}, torch.float16),
         ({"dtype": "auto"}, torch.bfloat16),
         ({"trust_remote_code": False}, torch.bfloat16),
