@@ -33,16 +33,17 @@ def check_values(config: object, source: str) -> None:
 
 def check_model_sizes(config: Mapping[str, Any], source: str) -> None:
     check_values(config, source)
-    for key, value in _leaves(config, source):
+    # A label is a key of label2id, and may be any word.
+    for key, value in _leaves({**config, "label2id": None}, source):
         if key in _SIZES and value is not None:
             checked_size(f"{key} in {source}", value, 1, MAX_N)
         for pattern, most in _COUNTS.items():
-            if isinstance(value, int) and value > most and pattern.search(key):
+            if isinstance(value, int) and value > most and pattern.search(key.rstrip("[]")):
                 raise ArgumentError(f"{key} in {source} must be at most {most}; got {value}")
 
 
 def _leaves(value: object, source: str, key: str = "", depth: int = 0) -> Iterator[tuple[str, object]]:
-    """Each plain value with its key. Those of a list have the list's."""
+    """Each plain value with its key. In a list, where a size of 0 may mean none, that ends in `[]`."""
     if depth > _MAX_DEPTH:
         raise ArgumentError(f"{source} must be nested at most {_MAX_DEPTH} deep; got more in {key:.60}")
     if isinstance(value, Mapping):
@@ -50,6 +51,6 @@ def _leaves(value: object, source: str, key: str = "", depth: int = 0) -> Iterat
             yield from _leaves(inner, source, str(name), depth + 1)
     elif isinstance(value, list | tuple):
         for inner in value:
-            yield from _leaves(inner, source, key, depth + 1)
+            yield from _leaves(inner, source, f"{key}[]", depth + 1)
     else:
         yield key, value

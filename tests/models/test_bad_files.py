@@ -127,3 +127,8 @@ def test_bitsandbytes_own_json(fixtures, kind):
     state = torch.tensor(list((BROKEN | OVERSIZED)[kind].encode()), dtype=torch.uint8)
     with pytest.raises(kgen.KgenError, match=name):
         kgen.from_checkpoint(file.tensors | {name: state}, file.config)
+
+
+def test_labels_and_sizes_by_layer_are_not_taken_for_the_models_sizes(folder):
+    change(folder, label2id={"layers": 2000, "d_model": 0}, other_config={"num_heads": [0, 8]})
+    assert isinstance(load(folder, device="cpu").model.layers[0].mlp.down_proj, kgen.Linear)
