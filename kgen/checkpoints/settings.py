@@ -72,10 +72,11 @@ class Settings:
             raise self.unsupported(key, why)
 
     def refuse_unknown(self, known: Collection[str]) -> None:
+        where = f"of {self.values['quant_method']}" if "quant_method" in self.values else "here"
         for key, value in self.values.items():
             if key not in known and value not in ([], {}):
                 raise self.unsupported(
-                    key, "kgen does not know this setting. If it leaves the tensors' meaning alone, remove it"
+                    key, f"kgen does not know this setting {where}. Remove it if the tensors mean the same"
                 )
 
     def unsupported(self, key: str, why: str) -> ArgumentError:

@@ -20,8 +20,8 @@ class _MarksSaves:
         return result
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        _, _, *state = super().__reduce_ex__(2)
-        return _blank, (type(self).__bases__[1],), *state  # pickle cannot find the subclass by name
+        usual = super().__reduce_ex__(2)
+        return _blank, (type(self).__bases__[1],), *usual[2:]  # pickle cannot find the subclass by name
 
 
 def mark_saves(model: Any) -> None:
