@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from math import gcd
 from typing import TYPE_CHECKING
 
+from kgen.checkpoints import known_settings
+from kgen.checkpoints.limits import check_values
 from kgen.checkpoints.method import Layout, UniformMethod
-from kgen.checkpoints.settings import HEAD, Settings
+from kgen.checkpoints.settings import HEAD, NameList, Settings
 from kgen.errors import ArgumentError
 from kgen.formats import MAX_K, MAX_N, Format, as_format, ceil_div, checked_size
 
@@ -26,6 +28,7 @@ _STATE = "weight.quant_state.bitsandbytes__"
 class BitsandbytesLayout(Layout):
     def weight(self, stored: Stored) -> Weight:
         state = self._state(stored)
+        state.refuse_unknown(known_settings.BITSANDBYTES_STATE)
         state.choice("quant_type", [self.format.scheme])
         shape, block = (
             state.values.get("shape"),
@@ -54,8 +57,9 @@ class BitsandbytesLayout(Layout):
         text = bytes(stored.take(name, "uint8", None).tolist())
         try:
             values = json.loads(text)
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise ArgumentError(f"{name} must be JSON text; got {text[:80]!r}") from error
+        check_values(values, name)
         return Settings(values, name)
 
 
@@ -71,7 +75,8 @@ def _absmax(stored: Stored, state: Settings, blocks: int) -> torch.Tensor:
 
 class Bitsandbytes(UniformMethod):
     def __init__(self, settings: Settings) -> None:
+        settings.refuse_unknown(known_settings.BITSANDBYTES)
         for key in ("load_in_8bit", "_load_in_8bit"):
             settings.refuse(key, "kgen reads only the 4-bit files")
         self.layouts = [BitsandbytesLayout(Format(settings.choice("bnb_4bit_quant_type", _KINDS, "fp4")))]
-        self._skipped = settings.names("llm_int8_skip_modules") or [HEAD]
+        self._skipped = NameList(settings.names("llm_int8_skip_modules") or [HEAD])

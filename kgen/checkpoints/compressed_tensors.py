@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
+from kgen.checkpoints import known_settings
 from kgen.checkpoints.method import Layout, Method
 from kgen.checkpoints.settings import Settings, grouped_format
 from kgen.errors import ArgumentError
@@ -146,6 +147,9 @@ def _input_scale(stored: Stored, static: bool) -> torch.Tensor | None:
 
 def _layout(group: Settings, whole: Settings) -> Layout:
     weights, inputs = group.inner("weights"), group.inner("input_activations")
+    group.refuse_unknown(known_settings.COMPRESSED_GROUP)
+    weights.refuse_unknown(known_settings.COMPRESSED_ARGUMENTS)
+    inputs.refuse_unknown(known_settings.COMPRESSED_ARGUMENTS)
     holder = group if "format" in group.values else whole
     kind, bits = weights.choice("type", ["int", "float"], "int"), weights.get("num_bits", int)
     group.refuse("output_activations", "kgen does not quantize a layer's output")
@@ -173,7 +177,7 @@ def _layout(group: Settings, whole: Settings) -> Layout:
         format = Format(f"w{bits}a16", group_size=None, symmetric=symmetric)
         if strategy == "group":
             format, group_size = grouped_format(weights, bits, symmetric)
-    version = re.match(r"(\d+)\.(\d+)", str(whole.values.get("version")))
+    version = re.match(r"(\d{1,9})\.(\d{1,9})", str(whole.values.get("version")))
     dense = (int(version[1]), int(version[2])) >= _FIRST_DENSE_VERSION if version else None
     act_order = bool(group_size) and _scatters_groups(weights)
     packed, one_scale = packing == "pack-quantized", strategy == "tensor"
@@ -222,7 +226,7 @@ def _fp8_format(weights: Settings, inputs: Settings) -> Format:
 
 class _Targets:
     def __init__(self, settings: Settings, key: str) -> None:
-        self._names = settings.names(key)
+        self._names = set(settings.names(key))
         self._patterns = [settings.pattern(name[3:]) for name in self._names if name.startswith("re:")]
 
     def closeness(self, name: str, classes: Sequence[str]) -> int:
@@ -238,6 +242,7 @@ class CompressedTensors(Method):
     lists_every_float_layer: ClassVar = True
 
     def __init__(self, settings: Settings) -> None:
+        settings.refuse_unknown(known_settings.COMPRESSED_TENSORS)
         settings.refuse("transform_config", "kgen would leave its rotations out")
         settings.inner("sparsity_config").choice("format", ["dense"], "dense")
         listed = settings.inner("config_groups")

@@ -8,8 +8,9 @@ from importlib import import_module
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
+from kgen.checkpoints import known_settings
 from kgen.checkpoints.method import Layout, UniformMethod
-from kgen.checkpoints.settings import Settings
+from kgen.checkpoints.settings import NameList, Settings
 from kgen.codebook import fit_int8, lloyd_max_levels
 from kgen.errors import ArgumentError
 from kgen.formats import MAX_K, Format, ceil_div, checked_size
@@ -76,6 +77,7 @@ class OrbitLayout(Layout):
 
 class Orbitquant(UniformMethod):
     def __init__(self, settings: Settings) -> None:
+        settings.refuse_unknown(known_settings.ORBITQUANT)
         settings.refuse("fused_layout", "kgen reads the plain layout")
         settings.choice("artifact_format_version", [1], 1)
         settings.choice("rotation", ["rpbh"], "rpbh")
@@ -94,4 +96,4 @@ class Orbitquant(UniformMethod):
         activation_bits = settings.choice("activation_bits", _BITS, 4)
         seed = checked_size("rotation_seed", seed, -(1 << 63), (1 << 64) - 1)
         self.layouts = [OrbitLayout(format, None if mixed else bits, activation_bits, seed)]
-        self._skipped = settings.names("modules_to_not_convert")
+        self._skipped = NameList(settings.names("modules_to_not_convert"))

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
+from itertools import combinations
 from typing import Any, TypeVar
 
+from kgen.checkpoints.pattern import Pattern
 from kgen.errors import ArgumentError
 from kgen.formats import SCHEMES, Format
 
@@ -63,15 +64,20 @@ class Settings:
     def inner(self, key: str) -> Settings:
         return Settings(self.values.get(key, {}), f"{self.path}.{key}")
 
-    def pattern(self, text: str) -> re.Pattern[str]:
-        try:
-            return re.compile(text)
-        except re.error as error:
-            raise ArgumentError(f"{self.path} has a broken regular expression {text!r}: {error}") from error
+    def pattern(self, text: str) -> Pattern:
+        return Pattern(text, self.path)
 
     def refuse(self, key: str, why: str) -> None:
         if self.values.get(key):
             raise self.unsupported(key, why)
+
+    def refuse_unknown(self, known: Collection[str]) -> None:
+        where = f"of {self.values['quant_method']}" if "quant_method" in self.values else "here"
+        for key, value in self.values.items():
+            if key not in known and value not in ([], {}):
+                raise self.unsupported(
+                    key, f"kgen does not know this setting {where}. Remove it if the tensors mean the same"
+                )
 
     def unsupported(self, key: str, why: str) -> ArgumentError:
         return ArgumentError(f"{self.path}.{key} = {self.values.get(key)!r:.80} is not supported: {why}")
@@ -88,6 +94,20 @@ def grouped_format(settings: Settings, bits: int, symmetric: bool) -> tuple[Form
     return Format(scheme, group_size=max(sizes), symmetric=symmetric), stored
 
 
-def is_listed(name: str, entries: Iterable[str]) -> bool:
-    """Whether an entry is a run of the name's dotted parts: "mlp.gate" is not in "mlp.gate_proj"."""
-    return any(fnmatchcase(f".{name}.", f"*.{entry.strip('.')}.*") for entry in entries)
+def usually_skipped(settings: Settings) -> list[str]:
+    """What stays in floats where a config lists nothing."""
+    return [] if settings.get("lm_head", bool, False) else [HEAD]
+
+
+class NameList:
+    """Holds a name if an entry is a run of its dotted parts: "mlp.gate" is not in "mlp.gate_proj"."""
+
+    def __init__(self, entries: Iterable[str]) -> None:
+        # A list may name a module of every layer, so only its globs are tried one by one.
+        self._runs = {entry.strip(".") for entry in entries}
+        self._globs = [f"*.{entry}.*" for entry in self._runs if any(mark in entry for mark in "*?[")]
+
+    def __contains__(self, name: str) -> bool:
+        parts = name.split(".")
+        runs = (".".join(parts[start:stop]) for start, stop in combinations(range(len(parts) + 1), 2))
+        return not self._runs.isdisjoint(runs) or any(fnmatchcase(f".{name}.", glob) for glob in self._globs)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +13,25 @@ from safetensors import SafetensorError, safe_open
 
 from kgen.errors import ArgumentError, ArgumentTypeError
 from kgen.jsonfile import read_object
+from kgen.models.saving import UNFINISHED
 
 
-def model_folder(path: str | os.PathLike[str], revision: str | None) -> Path:
+def model_folder(path: str | os.PathLike[str], subfolder: str | None, **download: Any) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise ArgumentTypeError(f"path must be a folder or a model's name on the hub; got {path!r}")
+    if not isinstance(subfolder, str | os.PathLike | None):
+        raise ArgumentTypeError(f"subfolder must be a folder's name; got {subfolder!r}")
+    inner = Path(subfolder or "")
+    if inner.is_absolute():
+        raise ArgumentError(f"subfolder must be relative to path; got {subfolder!r}")
     if Path(path).is_dir():
-        return Path(path)
+        return Path(path, inner)
     from huggingface_hub import snapshot_download
 
-    wanted = {"allow_patterns": ["*.json", "*.safetensors"], "ignore_patterns": ["*/*", "consolidated*"]}
+    download["allow_patterns"] = [(inner / name).as_posix() for name in ("*.json", "*.safetensors")]
+    download["ignore_patterns"] = [(inner / name).as_posix() for name in ("*/*", "consolidated*")]
     try:
-        return Path(snapshot_download(os.fspath(path), revision=revision, **wanted))
+        return Path(snapshot_download(os.fspath(path), **download), inner)
     except (OSError, ValueError) as error:
         raise ArgumentError(
             f"path must be a folder or a model's name on the hub; got {os.fspath(path)!r} ({error})"
@@ -33,37 +39,48 @@ def model_folder(path: str | os.PathLike[str], revision: str | None) -> Path:
 
 
 class TensorFiles:
+    """Each file is opened once, since that parses its whole header, and is not mapped into memory."""
+
     def __init__(self, folder: Path) -> None:
         self._homes: dict[str, Path] = {}
+        self._opened: dict[Path, Any] = {}
         for path in _weight_files(folder):
-            with _opened(path) as file:
-                for key in list(file.keys()):
-                    if self._homes.setdefault(key, path) != path:
-                        raise ArgumentError(f"{key} must be in one file; got {self._homes[key]} and {path}")
+            with _naming(path):
+                self._opened[path] = file = safe_open(path, "pt", backend="pread")
+            for key in list(file.keys()):
+                if self._homes.setdefault(key, path) != path:
+                    raise ArgumentError(f"{key} must be in one file; got {self._homes[key]} and {path}")
 
     @property
     def keys(self) -> list[str]:
         return list(self._homes)
 
     def read(self, keys: Mapping[str, str], device: torch.device) -> dict[str, torch.Tensor]:
-        """Copies, under new names. A file is unmapped at once, so that its pages do not stay in memory."""
-        tensors: dict[str, torch.Tensor] = {}
-        for path, run in groupby(keys.items(), key=lambda named: self._homes[named[1]]):
-            with _opened(path) as file:
-                tensors |= {name: file.get_tensor(key).to(device, copy=True) for name, key in run}
+        """Copies, under new names."""
+        tensors = {}
+        for name, key in keys.items():
+            with _naming(path := self._homes[key]):
+                tensor = self._opened[path].get_tensor(key)
+            tensors[name] = tensor.to(device, copy=True)  # into torch's own storage, aligned and resizable
         return tensors
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _naming(path: Path) -> Iterator[None]:
     try:
-        with safe_open(path, "pt") as file:
-            yield file
-    except (OSError, SafetensorError) as error:
+        yield
+    except (OSError, ValueError, SafetensorError) as error:
         raise ArgumentError(f"{path} must be a whole safetensors file; got {error}") from error
 
 
 def _weight_files(folder: Path) -> list[Path]:
+    if (marker := folder / UNFINISHED).exists():
+        raise ArgumentError(
+            f"{folder} must hold a whole save; got one that did not finish, and left {marker}"
+        )
+    # transformers deletes an older save's shards but never its single file, so shards are the later save.
+    if any(folder.glob("model-*-of-*.safetensors")) and (folder / "model.safetensors").exists():
+        return _indexed(folder / "model.safetensors.index.json")
     # AutoGPTQ names its files after their format, so the usual names only come first.
     for pattern in ("model.safetensors", "model.safetensors.index.json", "*.safetensors.index.json"):
         if len(found := list(folder.glob(pattern))) == 1:

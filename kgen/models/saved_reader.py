@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from kgen.checkpoints.reader import Loaded
+from kgen.checkpoints.settings import Settings
 from kgen.checks import FLOATS, checked_tensor
 from kgen.errors import ArgumentError, naming_layer
 from kgen.models import swap
@@ -19,12 +20,14 @@ NORM_EPS = "input_norm_eps"  # in the quantization_config that kgen saves
 
 
 class SavedReader:
-    def __init__(self, config: Mapping[str, Any]) -> None:
+    def __init__(self, config: Mapping[str, Any], source: str) -> None:
         if config.get("version") != (known := swap.SAVED_CONFIG["version"]):
             raise ArgumentError(
-                f"quantization_config must be of version {known}; got {config.get('version')!r}: upgrade kgen"
+                f"{source} must be of version {known}; got {config.get('version')!r}: upgrade kgen"
             )
-        self._eps = config.get(NORM_EPS)
+        settings = Settings(config, source)
+        settings.refuse_unknown([*swap.SAVED_CONFIG, NORM_EPS])
+        self._eps = settings.get(NORM_EPS, float) if NORM_EPS in settings.values else None
 
     def load(
         self, name: str, tensors: Mapping[str, torch.Tensor], shape: Iterable[int], classes: Iterable[str]

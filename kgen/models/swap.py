@@ -8,12 +8,14 @@ from typing import Any, TypeVar
 import torch
 from tqdm import tqdm
 
-from kgen.checkpoints.settings import is_listed
+from kgen.checkpoints.settings import NameList
 from kgen.errors import ArgumentError, ArgumentTypeError, naming_layer
 from kgen.formats import Format, as_format
 from kgen.models import hooks
 from kgen.models.experts import Experts, is_float_experts
+from kgen.models.float32 import kept_in_float32
 from kgen.models.fusion import join_siblings
+from kgen.models.saving import mark_saves
 from kgen.nn import Linear
 from kgen.quantizers import quantize
 from kgen.storage import checked_device
@@ -52,13 +54,13 @@ def quantize_model(
                 f"layer {name}: it has {found}, which a quantized layer would lose: "
                 "remove that until the model is quantized, or name the layer in skip="
             )
-    mark_as_quantized(model)  # first, so that it holds even if a layer below is refused
     for names in tqdm(chosen, desc=f"quantizing to {format.scheme}", unit="layer", disable=not progress):
         layer = quantized(names[0], model.get_submodule(names[0]), format, target)
         for hook in hooks.recorders(model.get_submodule(names[0])):
             layer.register_forward_hook(hook)
         for name in names:
             install(model, name, layer)
+        mark_as_quantized(model)  # as soon as it is true, since the next layer may be refused
     if fuse:
         join_siblings(model)
     return model if target is None else model.to(target)
@@ -86,6 +88,7 @@ def mark_as_quantized(model: Any) -> None:
         known = getattr(model.config, "quantization_config", None)
         if not (isinstance(known, dict) and known.get("quant_method") == "kgen"):
             model.config.quantization_config = dict(SAVED_CONFIG)
+        mark_saves(model)
 
 
 def _is_transposed(module: torch.nn.Module) -> bool:
@@ -100,12 +103,14 @@ def chosen_layers(model: torch.nn.Module, skip: str | Iterable[str], head: bool)
     for pattern in patterns:
         if not isinstance(pattern, str):
             raise ArgumentTypeError(f"skip must hold names of modules; got {pattern!r}")
-        if not any(is_listed(name, [pattern]) for name, _ in modules):
+        listed = NameList([pattern])
+        if not any(name in listed for name, _ in modules):
             raise ArgumentError(f"skip must name modules of the model; got {pattern!r}, which matches none")
-    kept = None if head else _head(model)
+    kept, wide = None if head else _head(model), kept_in_float32(model)
+    skipped = NameList(patterns)
     names: dict[int, list[str]] = {}
     for name, module in modules:
-        if is_quantizable(module) and module is not kept and not is_listed(name, patterns):
+        if is_quantizable(module) and module is not kept and name not in wide and name not in skipped:
             names.setdefault(id(module), []).append(name)
     if not names:
         raise ArgumentError(
