@@ -16,6 +16,7 @@ from kgen.activation import Activation
 from kgen.checks import FLOATS, checked_tensor
 from kgen.errors import ArgumentError, KgenError
 from kgen.models import hooks
+from kgen.models.revival import revive, transformers_version
 from kgen.nn import ASSIGN, WEIGHT_PREFIX, Linear, saved_weight, under, updated
 from kgen.weight import Weight
 
@@ -25,6 +26,8 @@ _CROSS_ATTENTION = ("cross", "encoder_attn")  # there, q has an input of its own
 
 class SharedLaunch:
     """`whole` gives the siblings' outputs side by side, each `sizes` wide."""
+
+    _outdated = False  # whether the parent was pickled under another transformers
 
     def __init__(self, parent: torch.nn.Module, whole: Any, sizes: Sequence[int]) -> None:
         self.whole = whole
@@ -45,7 +48,17 @@ class SharedLaunch:
         assert part is not None
         return part
 
-    def _enter(self, *_: object) -> None:
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"transformers": None if self._outdated else transformers_version()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._outdated = vars(self).pop("transformers", None) != transformers_version()
+
+    def _enter(self, parent: torch.nn.Module, *_: object) -> None:
+        if self._outdated:
+            revive(parent)
+            self._outdated = False
         self._in_parent, self._kept = True, None
 
     def _leave(self, *_: object) -> None:

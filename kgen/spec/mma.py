@@ -115,7 +115,7 @@ class MmaSpec(GemmSpec):
         if not self.staged:
             ring += 8 + (4 * self.depth + 10) * octets if layer.preparation else 14 * octets
         if layer.scheme.bits == 3:  # its many scales to a block are all unpacked at once
-            ring += 2 * self.row_tiles * runs
+            ring += 2 * self.row_tiles * runs + 8 * (self.arch == "sm_100")
         short = layer.blocks <= 2 * self.warps_k  # with hardly a loop, ptxas overlaps the blocks further
         if short and (layer.group_k or (layer.borrowed and octets > 2)):
             working += 4 * octets

@@ -95,3 +95,12 @@ def test_a_model_whose_quantizing_failed_saves_as_what_it_is(layer, tmp_path):
     else:
         loaded = load(tmp_path, device="cpu", fuse=False)
     assert torch.equal(logits(loaded), logits(model))
+
+
+def test_a_pickle_from_an_older_transformers_gains_the_attributes_that_it_lacks():
+    model = quantized(0)
+    expected = logits(model)
+    del model.model.layers[0].self_attn.scaling
+    with patch("kgen.models.fusion.transformers_version", return_value="5.0.0"):
+        stored = pickle.dumps(model)
+    assert torch.equal(logits(pickle.loads(stored)), expected)

@@ -62,12 +62,12 @@ template <bool UNPACK> DEVICE void feed_scales_by_word(const Params& p, Shared& 
         else ptx::copy_word_async(to, word);
       };
       ptx::wait_idly(s.token_ring.empty[at.stage], at.phase ^ 1);
+      if (WEIGHTS_GROUPED && lane < RUNS) send(FIRST_RUN, run, 0);  // first, or its addresses would spill
       int offset = lane * tokens.stride;
       ptx::pin(offset);  // or every copy's offset would be hoisted, and spill
 #pragma unroll(UNPACK ? 1 : 8)
       for (int slot = 0; slot < TOKENS * TOKENS_GROUPED; slot += 32, offset += 32 * tokens.stride)
         send(first_scale(tile) + slot, tokens, smaller(offset, last));
-      if (WEIGHTS_GROUPED && lane < RUNS) send(FIRST_RUN, run, 0);
       if (UNPACK) ptx::arrive(s.token_ring.full[at.stage]);
       else ptx::arrive_after_copies(s.token_ring.full[at.stage]);
     }
