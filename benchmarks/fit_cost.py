@@ -12,10 +12,10 @@ from statistics import geometric_mean
 import torch
 
 from kgen.formats import Format
-from kgen.layer import Layer
-from kgen.runtime import cost
-from kgen.space import TYPICAL_SMS
-from kgen.spec import MAINLOOPS, Spec, parse_tiling
+from kgen.kernels.mainloops import MAINLOOPS, Spec, parse_tiling
+from kgen.kernels.problem import Layer
+from kgen.kernels.space import TYPICAL_SMS
+from kgen.select import cost
 
 Problem = tuple[Layer, int, bool]
 Times = dict[Problem, dict[Spec, float]]

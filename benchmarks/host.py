@@ -20,9 +20,9 @@ import torch
 from suite import LLAMA_8B
 
 import kgen
-from kgen.runtime import select
+from kgen.kernels.space import ANCHORS
 from kgen.runtime.devices import required_gpu
-from kgen.space import ANCHORS
+from kgen.select import dispatch as select
 
 Bars = Iterator[tuple[str, float, float]]  # what, measured, the most allowed
 DEVICE = "cuda"

@@ -10,8 +10,8 @@ from pathlib import Path
 from suite import Case, add_case_arguments, chosen_cases
 
 from kgen.formats import Format
-from kgen.layer import Layer
-from kgen.program import HOPPER
+from kgen.jit.program import HOPPER
+from kgen.kernels.problem import Layer
 from kgen.tuning.search import problems_for, tune
 
 

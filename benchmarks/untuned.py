@@ -15,10 +15,11 @@ import torch
 from suite import SETS, Case
 from tune_cases import layer_of
 
-from kgen.runtime import select, tables
+from kgen.kernels.mainloops import parse_tiling
+from kgen.kernels.space import ANCHORS
 from kgen.runtime.devices import required_gpu
-from kgen.space import ANCHORS
-from kgen.spec import parse_tiling
+from kgen.select import dispatch as select
+from kgen.select import tables
 from kgen.tuning.bench import Bench
 
 Times = dict[Case, float]

@@ -8,12 +8,12 @@ from typing import Any
 
 from kgen.errors import ArgumentError
 from kgen.formats import Format, changed_options
-from kgen.layer import Layer
-from kgen.preparations import gatherer_of, quantizer_of
-from kgen.program import Program
-from kgen.render import render
-from kgen.runtime.select import kernels_for
-from kgen.spec import Spec, parse_tiling
+from kgen.jit.program import Program
+from kgen.kernels.mainloops import Spec, parse_tiling
+from kgen.kernels.problem import Layer
+from kgen.kernels.prologues import gatherer_of, quantizer_of
+from kgen.kernels.render import render
+from kgen.select.dispatch import kernels_for
 
 QUANTIZER, GATHER = "quantizer", "gather"
 

@@ -12,17 +12,18 @@ from generators.case import Case
 from generators.data import Dice, laid_out, random_tokens, random_weights
 from generators.shapes import token_counts
 from generators.trial import Trial
-from kgen import Weight, quantize_activation, reference
+from kgen import Weight, quantize_activation
 from kgen.activation import Activation
 from kgen.formats import hadamard_size, round_up
-from kgen.layer import Layer
-from kgen.plain import PlainLayer
-from kgen.preparations import GatherSpec
+from kgen.formats.plain import PlainLayer
+from kgen.jit.driver import Gpu
+from kgen.kernels.mainloops import Spec
+from kgen.kernels.problem import Layer
+from kgen.kernels.prologues import GatherSpec
+from kgen.quant import reference
 from kgen.runtime import prepare
 from kgen.runtime.devices import gpu_for, required_gpu
-from kgen.runtime.driver import Gpu
 from kgen.runtime.gemm import Gemm
-from kgen.spec import Spec
 
 _FEW_SMS = 2  # so that a handful of tiles is enough to send a resident block round its loop
 _CROWD_VALUES = 1 << 25  # the most tokens times K that a run may take

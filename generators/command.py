@@ -14,9 +14,9 @@ from generators import sweep
 from generators.case import GATHER, QUANTIZER, Case, parse_case
 from generators.workers import run_all
 from kgen.errors import ArgumentError, KgenError
-from kgen.jobs import Result, compile_all
-from kgen.program import ARCHITECTURES, HOPPER, checked_arch
-from kgen.spec import MAINLOOPS
+from kgen.jit.jobs import Result, compile_all
+from kgen.jit.program import ARCHITECTURES, HOPPER, checked_arch
+from kgen.kernels.mainloops import MAINLOOPS
 
 _GPU_WORKERS = 4  # more would only take turns on the card
 _SECONDS = {"gpu": 30.0, "emulator": 300.0}

@@ -7,8 +7,8 @@ from dataclasses import replace
 import torch
 
 from kgen.formats import FP8_BLOCK, round_up, scheme_of
-from kgen.layer import Layer
-from kgen.plain import Coding, PlainLayer, code_dtype, scales_shape
+from kgen.formats.plain import Coding, PlainLayer, code_dtype, scales_shape
+from kgen.kernels.problem import Layer
 from kgen.runtime.gemm import TORCH_TYPES
 
 POISON = 0xFF  # a NaN in every float type

@@ -6,7 +6,7 @@ from itertools import accumulate
 
 import torch
 
-from kgen.layer import INDEXED_TOKENS, Layer
+from kgen.kernels.problem import INDEXED_TOKENS, Layer
 
 # Each expert's share of the tokens. In the second, the first and the last few are left out.
 _SHARES = ((3, 0, 5, 1, 4), (0, 11, 0, 0, 1), (0, 0, 0, 0, 13), (13, 0, 0, 0, 0), (2, 3, 3, 3, 2))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from kgen.formats import round_up
-from kgen.spec import MmaSpec, Spec
+from kgen.kernels.mainloops import MmaSpec, Spec
 
 N_EDGES = ("under", "at", "over")
 K_EDGES = ("short", "whole", "long", "ring")

@@ -17,12 +17,12 @@ from typing import Any
 from generators.case import Case
 from generators.sampling import covering
 from generators.shapes import EXPERTS, K_EDGES, N_EDGES, shaped
-from kgen import space
 from kgen.errors import KgenError
 from kgen.formats import SCHEMES, Format
-from kgen.layer import FLOAT_BYTES, ROUTINGS, Layer
-from kgen.preparations import gatherer_of, quantizer_of
-from kgen.spec import Spec
+from kgen.kernels import space
+from kgen.kernels.mainloops import Spec
+from kgen.kernels.problem import FLOAT_BYTES, ROUTINGS, Layer
+from kgen.kernels.prologues import gatherer_of, quantizer_of
 
 Options = dict[str, Any]
 

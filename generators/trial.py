@@ -10,16 +10,16 @@ import torch
 
 from generators.data import Dice, Guarded, laid_out, random_tokens, random_weights
 from generators.routes import routed
-from kgen import packing, reference
 from kgen.activation import Activation
 from kgen.compat.bitnet import convert_weight_int8_to_int2
-from kgen.plain import PlainLayer, in_groups
+from kgen.formats.plain import PlainLayer, in_groups
+from kgen.kernels.mainloops import Spec
+from kgen.quant import reference
 from kgen.runtime import arguments
 from kgen.runtime.binding import ExpertBinding, bound
 from kgen.runtime.gemm import TORCH_TYPES, Gemm
-from kgen.spec import Spec
-from kgen.stacking import stacked
-from kgen.weight import Weight
+from kgen.weight import Weight, packing
+from kgen.weight.stacking import stacked
 
 
 class Trial:

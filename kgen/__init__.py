@@ -14,15 +14,15 @@ if TYPE_CHECKING:
     from kgen.errors import CacheMissError as CacheMissError
     from kgen.errors import KgenError as KgenError
     from kgen.formats import Format as Format
+    from kgen.kernel import Kernel as Kernel
+    from kgen.kernel import get_kernel as get_kernel
     from kgen.models.pretrained import from_pretrained as from_pretrained
     from kgen.models.swap import quantize_model as quantize_model
     from kgen.nn import Linear as Linear
-    from kgen.ops import grouped_linear as grouped_linear
-    from kgen.ops import linear as linear
-    from kgen.ops import quantize_activation as quantize_activation
-    from kgen.quantizers import quantize as quantize
-    from kgen.runtime.kernel import Kernel as Kernel
-    from kgen.runtime.kernel import get_kernel as get_kernel
+    from kgen.ops.products import grouped_linear as grouped_linear
+    from kgen.ops.products import linear as linear
+    from kgen.ops.products import quantize_activation as quantize_activation
+    from kgen.ops.quantize import quantize as quantize
     from kgen.weight import Weight as Weight
 
 __version__ = "0.1.0"
@@ -31,17 +31,17 @@ _HOMES = {
     "Activation": "activation",
     "CacheMissError": "errors",
     "Format": "formats",
-    "Kernel": "runtime.kernel",
+    "Kernel": "kernel",
     "KgenError": "errors",
     "Linear": "nn",
     "Weight": "weight",
     "from_checkpoint": "checkpoints.reader",
     "from_pretrained": "models.pretrained",
-    "get_kernel": "runtime.kernel",
-    "grouped_linear": "ops",
-    "linear": "ops",
-    "quantize": "quantizers",
-    "quantize_activation": "ops",
+    "get_kernel": "kernel",
+    "grouped_linear": "ops.products",
+    "linear": "ops.products",
+    "quantize": "ops.quantize",
+    "quantize_activation": "ops.products",
     "quantize_model": "models.swap",
 }
 __all__ = sorted(_HOMES)

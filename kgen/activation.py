@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from kgen.checks import checked_float_type, checked_tensor
+from kgen.common.checks import checked_float_type, checked_tensor
 from kgen.errors import ArgumentError
 from kgen.formats import FP8_BLOCK, Format, as_format, ceil_div, scheme_of
 

@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 import torch
 
 from kgen.activation import Activation
-from kgen.checks import FLOATS, checked_tensor
+from kgen.common.checks import FLOATS, checked_tensor
 from kgen.errors import ArgumentError, ArgumentTypeError, KgenError
-from kgen.ops import linear
+from kgen.ops.products import linear
 from kgen.weight import Weight
 
 WEIGHT_PREFIX = "weight."  # of the saved form's keys in a module's state_dict

@@ -5,11 +5,11 @@ from __future__ import annotations
 import torch
 import torch.distributed as dist
 
-from kgen.checks import FLOATS, checked_tensor
+from kgen.common.checks import FLOATS, checked_tensor
 from kgen.errors import ArgumentError, ArgumentTypeError
 from kgen.formats import MAX_N, ceil_div, checked_size
 from kgen.nn import Linear, autocast
-from kgen.ops import linear
+from kgen.ops.products import linear
 from kgen.weight import Weight
 
 __all__ = ["ColumnParallelLinear", "RowParallelLinear"]

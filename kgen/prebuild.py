@@ -11,19 +11,20 @@ from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
-from kgen import jobs, manifest
 from kgen.commands import exit_status
+from kgen.commands.model_config import ModelConfig, Packed, Shapes
 from kgen.errors import ArgumentError
 from kgen.formats import MAX_M, checked_size
-from kgen.layer import Layer
-from kgen.manifest import Need
-from kgen.model_config import ModelConfig, Packed, Shapes
-from kgen.preparations import GatherSpec
-from kgen.program import ARCHITECTURES, Program, arch_for, checked_arch
-from kgen.render import Renderable, render
-from kgen.runtime import probe, select
-from kgen.spec import Spec
-from kgen.spelling import layer_of, parse_format, parse_shape
+from kgen.formats.spelling import layer_of, parse_format, parse_shape
+from kgen.jit import jobs, probe
+from kgen.jit.program import ARCHITECTURES, Program, arch_for, checked_arch
+from kgen.kernels import manifest
+from kgen.kernels.mainloops import Spec
+from kgen.kernels.manifest import Need
+from kgen.kernels.problem import Layer
+from kgen.kernels.prologues import GatherSpec
+from kgen.kernels.render import Renderable, render
+from kgen.select import dispatch as select
 
 
 def _parser() -> argparse.ArgumentParser:

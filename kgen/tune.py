@@ -12,9 +12,9 @@ from pathlib import Path
 
 from kgen.commands import exit_status
 from kgen.formats import MAX_M, checked_size
-from kgen.layer import float_name
-from kgen.space import anchors
-from kgen.spelling import layer_of, parse_format, parse_shape
+from kgen.formats.spelling import layer_of, parse_format, parse_shape
+from kgen.kernels.problem import float_name
+from kgen.kernels.space import anchors
 
 
 def _run(args: argparse.Namespace) -> int:

@@ -7,10 +7,11 @@ import torch
 from hypothesis import strategies as st
 from safetensors import safe_open
 
-from kgen import Weight, reference
-from kgen.coding import checked_coding
+from kgen import Weight
 from kgen.formats import SCHEMES, Format, as_format, scheme_of
-from kgen.plain import PlainLayer, code_dtype, scales_shape
+from kgen.formats.plain import PlainLayer, code_dtype, scales_shape
+from kgen.quant import reference
+from kgen.quant.coding import checked_coding
 
 DEFAULTS = [Format(scheme) for scheme in SCHEMES]
 FORMATS = [

@@ -1,4 +1,4 @@
-"""A CUDA driver that keeps the rules of contexts and runs nothing, to go under kgen.runtime.driver."""
+"""A CUDA driver that keeps the rules of contexts and runs nothing, to go under kgen.jit.driver."""
 
 import ctypes
 import threading
@@ -10,7 +10,7 @@ import pytest
 import torch
 from cuda.bindings import driver as real
 
-from kgen.runtime import driver
+from kgen.jit import driver
 from kgen.runtime.devices import CARDS
 
 OK = real.CUresult.CUDA_SUCCESS

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from kgen.program import Program
-from kgen.runtime import cache, nvrtc
+from kgen.jit import cache, nvrtc
+from kgen.jit.program import Program
 
 ROOT = Path(__file__).parents[1]
 SETTINGS = ("KGEN_DEPENDENT_LAUNCH", "KGEN_NO_COMPILE", "KGEN_NVRTC", "KGEN_READONLY_CACHES", "KGEN_RECORD")
@@ -24,7 +24,7 @@ def tiny(value=2, arch="sm_90a"):
 
 
 # How a child process names `tiny()`, without importing pytest.
-TINY = f"from kgen.program import Program\nfrom kgen.runtime import cache, nvrtc\ntiny = {tiny()!r}\n"
+TINY = f"from kgen.jit.program import Program\nfrom kgen.jit import cache, nvrtc\ntiny = {tiny()!r}\n"
 
 
 def empty_cache(tmp_path, monkeypatch):

@@ -8,8 +8,8 @@ import pytest
 
 from kgen.compat import deep_gemm
 from kgen.formats import Format
-from kgen.layer import Layer
-from kgen.runtime import tables
+from kgen.kernels.problem import Layer
+from kgen.select import tables
 from tests.layers import normal
 from tests.sandbox import ROOT
 

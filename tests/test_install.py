@@ -8,12 +8,12 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from kgen import jobs
 from kgen.formats import Format
-from kgen.layer import Layer
-from kgen.program import ARCHITECTURES, capability
-from kgen.render import render
-from kgen.runtime import nvrtc, select
+from kgen.jit import jobs, nvrtc
+from kgen.jit.program import ARCHITECTURES, capability
+from kgen.kernels.problem import Layer
+from kgen.kernels.render import render
+from kgen.select import dispatch as select
 from tests.sandbox import ROOT, empty_cache, python
 
 BARE = dict.fromkeys(("PATH", "LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH"), "")

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 from kgen.checkpoints import known_settings
 from kgen.checkpoints.method import Layout, UniformMethod
 from kgen.checkpoints.settings import NameList, Settings
-from kgen.codebook import fit_int8, lloyd_max_levels
 from kgen.errors import ArgumentError
 from kgen.formats import MAX_K, Format, ceil_div, checked_size
+from kgen.formats.lloyd_max import fit_int8, lloyd_max_levels
 
 if TYPE_CHECKING:
     from kgen.checkpoints.stored import Stored

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from kgen.bit_stream import from_words
-from kgen.bitnet_tiles import from_tiles
-from kgen.checks import FLOATS, INTEGERS, check_range, checked_tensor, refuse_capture
-from kgen.codes import checked_layer, with_fitting_scale_bits
+from kgen.common.bit_stream import from_words
+from kgen.common.checks import FLOATS, INTEGERS, check_range, checked_tensor, refuse_capture
 from kgen.errors import ArgumentError, ArgumentTypeError
 from kgen.formats import MAX_K, MAX_N, Format, ceil_div, checked_size
-from kgen.microscales import UE8M0, powers_of_two
+from kgen.formats.bitnet_tiles import from_tiles
+from kgen.formats.microscales import UE8M0, powers_of_two
+from kgen.quant.validation import checked_layer, with_fitting_scale_bits
 from kgen.weight import Weight
 
 _TYPES = {

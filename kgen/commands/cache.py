@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from kgen.errors import ArgumentError
-from kgen.runtime import cache, entry, picks, sealed
+from kgen.jit import cache, entry, sealed
+from kgen.select import picks
 
 _DAY = 86400
 _ABANDONED_SECONDS = 3600  # a younger lock or draft may belong to a build that is still running

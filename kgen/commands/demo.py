@@ -11,9 +11,9 @@ from functools import partial
 import kgen
 from kgen.errors import ArgumentError
 from kgen.formats import MAX_M, ceil_div, checked_size
-from kgen.layer import Layer
-from kgen.program import HOPPER
-from kgen.spelling import parse_format, parse_shape, spell_format
+from kgen.formats.spelling import parse_format, parse_shape, spell_format
+from kgen.jit.program import HOPPER
+from kgen.kernels.problem import Layer
 
 _COLD_BYTES = 200 << 20  # well past any L2: in a model, other layers have evicted a weight by its next use
 

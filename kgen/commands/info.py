@@ -12,8 +12,8 @@ from pathlib import Path
 import kgen
 from kgen.commands.cache import entries
 from kgen.errors import KgenError
-from kgen.program import arch_for
-from kgen.runtime import cache, nvrtc, probe
+from kgen.jit import cache, nvrtc, probe
+from kgen.jit.program import arch_for
 
 Rows = Iterator[tuple[str, str]]  # a label and its text
 PROBLEM = "problem"

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from kgen.checks import FLOATS, checked_tensor
+from kgen.common.checks import FLOATS, checked_tensor
 from kgen.errors import ArgumentError, ArgumentTypeError
 from kgen.formats import FP8_BLOCK, MAX_K, MAX_M, MAX_N, Format
-from kgen.layer import Layer, float_name
-from kgen.render import Renderable, render
+from kgen.jit.driver import Gpu, Launch
+from kgen.kernels.problem import Layer, float_name
+from kgen.kernels.render import Renderable, render
 from kgen.runtime import gemm
-from kgen.runtime.driver import Gpu, Launch
 from kgen.runtime.usage import needed
 
 MAX_GRID_ROWS = 65535

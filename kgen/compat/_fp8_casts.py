@@ -7,20 +7,20 @@ from functools import lru_cache
 
 import torch
 
-from kgen import reference
-from kgen.checks import FLOATS, checked_matrix
+from kgen.common.checks import FLOATS, checked_matrix
 from kgen.compat import _borrow
 from kgen.compat._fp8_options import check_flag, check_gran_k
 from kgen.compat._fp8_sm_limit import limited_gpu
 from kgen.compat._scale_layouts import exponent_words
-from kgen.compat._specs import CastTilesSpec
 from kgen.errors import ArgumentError
 from kgen.formats import FP8_BLOCK, Format, ceil_div
-from kgen.layer import float_name
-from kgen.preparations import QuantizeSpec
+from kgen.jit.driver import Gpu
+from kgen.kernels.compat import CastTilesSpec
+from kgen.kernels.problem import float_name
+from kgen.kernels.prologues import QuantizeSpec
+from kgen.quant import reference
 from kgen.runtime import prepare
 from kgen.runtime.arguments import aligned_rows
-from kgen.runtime.driver import Gpu
 
 _CAST = struct.Struct("QqQQq")
 

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kgen import reference
 from kgen.activation import Activation
-from kgen.checks import FLOATS, checked_output, checked_tensor
+from kgen.common.checks import FLOATS, checked_output, checked_tensor
 from kgen.compat import _borrow
 from kgen.compat._fp8_options import (
     Recipe,
@@ -22,8 +21,9 @@ from kgen.compat._fp8_sm_limit import limited_gpu
 from kgen.compat._scale_layouts import checked_scale_rows
 from kgen.errors import ArgumentError, ArgumentTypeError
 from kgen.formats import FP8_BLOCK, MAX_M, Format, ceil_div, checked_experts, checked_size
-from kgen.layer import INDEXED_TOKENS
-from kgen.plain import PlainLayer
+from kgen.formats.plain import PlainLayer
+from kgen.kernels.problem import INDEXED_TOKENS
+from kgen.quant import reference
 from kgen.runtime import arguments
 
 Pair = tuple[torch.Tensor, torch.Tensor]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from kgen.checks import either
+from kgen.common.checks import either
 from kgen.errors import ArgumentError, ArgumentTypeError
 from kgen.formats import FP8_BLOCK
 

@@ -6,8 +6,8 @@ import torch
 
 from kgen.errors import DeviceError
 from kgen.formats import checked_size
+from kgen.jit.driver import Gpu
 from kgen.runtime.devices import gpu_for
-from kgen.runtime.driver import Gpu
 
 _limit: int | None = None  # one for the process, as in DeepGEMM
 

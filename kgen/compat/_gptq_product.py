@@ -8,17 +8,17 @@ from functools import lru_cache
 
 import torch
 
-from kgen import reference
-from kgen.bit_stream import from_words
-from kgen.checks import checked_output, checked_tensor
+from kgen.common.bit_stream import from_words
+from kgen.common.checks import checked_output, checked_tensor
 from kgen.compat import _borrow
-from kgen.compat._specs import AddTermsSpec, RepackGptqSpec, SplitFloatsSpec, gptq_layer
 from kgen.errors import ArgumentError
 from kgen.formats import MAX_M, Format, ceil_div, checked_size, round_up
-from kgen.plain import PlainLayer
+from kgen.formats.plain import PlainLayer
+from kgen.jit.driver import Gpu
+from kgen.kernels.compat import AddTermsSpec, RepackGptqSpec, SplitFloatsSpec, gptq_layer
+from kgen.quant import reference
 from kgen.runtime import arguments, gemm
 from kgen.runtime.devices import gpu_for
-from kgen.runtime.driver import Gpu
 
 _REPACK = struct.Struct("Qqq Qqq Qqq QQ 5i4x")
 _SPLIT = struct.Struct("QqqQii")

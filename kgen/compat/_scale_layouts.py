@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 import torch
 
-from kgen.checks import checked_matrix, checked_tensor
+from kgen.common.checks import checked_matrix, checked_tensor
 from kgen.compat import _borrow
 from kgen.compat import _fp8_options as options
-from kgen.compat._specs import PackGroupedScalesSpec, TransposeScalesSpec
 from kgen.errors import ArgumentError, ArgumentTypeError
 from kgen.formats import FP8_BLOCK, MAX_K, MAX_M, ceil_div, checked_size, round_up
-from kgen.plain import in_groups
+from kgen.formats.plain import in_groups
+from kgen.kernels.compat import PackGroupedScalesSpec, TransposeScalesSpec
 from kgen.runtime.devices import gpu_for
 
 _TRANSPOSE = struct.Struct("QqqqQ4i")

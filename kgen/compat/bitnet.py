@@ -7,18 +7,19 @@ from functools import lru_cache
 
 import torch
 
-from kgen import reference
 from kgen.activation import Activation
-from kgen.bitnet_tiles import from_tiles, to_tiles
-from kgen.checks import FLOATS, INTEGERS, check_range, checked_matrix, checked_output, checked_tensor
-from kgen.compat import _borrow, _specs
+from kgen.common.checks import FLOATS, INTEGERS, check_range, checked_matrix, checked_output, checked_tensor
+from kgen.compat import _borrow
 from kgen.errors import ArgumentError, ArgumentTypeError
 from kgen.formats import Format, checked_size
-from kgen.layer import float_name
-from kgen.plain import PlainLayer
+from kgen.formats.bitnet_tiles import from_tiles, to_tiles
+from kgen.formats.plain import PlainLayer
+from kgen.jit.driver import Gpu
+from kgen.kernels import compat as _specs
+from kgen.kernels.problem import float_name
+from kgen.quant import reference
 from kgen.runtime import arguments, gemm
 from kgen.runtime.devices import gpu_for
-from kgen.runtime.driver import Gpu
 
 __all__ = ["bitnet_int8xint2_linear", "convert_weight_int8_to_int2"]
 

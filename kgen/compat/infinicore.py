@@ -6,18 +6,18 @@ from functools import lru_cache
 
 import torch
 
-from kgen import reference
 from kgen.activation import Activation
-from kgen.checks import FLOATS, checked_float_type, checked_tensor
+from kgen.common.checks import FLOATS, checked_float_type, checked_tensor
 from kgen.compat import _borrow
 from kgen.errors import ArgumentError
 from kgen.formats import Format
-from kgen.layer import float_name
-from kgen.plain import PlainLayer
-from kgen.preparations import QuantizeSpec
+from kgen.formats.plain import PlainLayer
+from kgen.jit.driver import Gpu
+from kgen.kernels.problem import float_name
+from kgen.kernels.prologues import QuantizeSpec
+from kgen.quant import reference
 from kgen.runtime import arguments, prepare
 from kgen.runtime.devices import gpu_for
-from kgen.runtime.driver import Gpu
 
 __all__ = ["per_token_quant_int8", "scaled_mm"]
 

@@ -7,18 +7,18 @@ from functools import lru_cache
 
 import torch
 
-from kgen import reference
 from kgen.activation import Activation
-from kgen.checks import FLOATS, check_range, checked_float_type, checked_tensor
+from kgen.common.checks import FLOATS, check_range, checked_float_type, checked_tensor
 from kgen.compat import _borrow
 from kgen.errors import ArgumentError
 from kgen.formats import MAX_K, MAX_N, Format, checked_size
-from kgen.layer import float_name
-from kgen.plain import Coding, PlainLayer
-from kgen.preparations import RotateSpec
+from kgen.formats.plain import Coding, PlainLayer
+from kgen.jit.driver import Gpu
+from kgen.kernels.problem import float_name
+from kgen.kernels.prologues import RotateSpec
+from kgen.quant import reference
 from kgen.runtime import arguments, prepare
 from kgen.runtime.devices import gpu_for
-from kgen.runtime.driver import Gpu
 
 __all__ = ["matmul_packed_w4a4_int8", "quantize_activations_packed_w4"]
 

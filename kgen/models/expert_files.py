@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from kgen.checkpoints.reader import Loaded
-from kgen.checks import FLOATS, checked_tensor
+from kgen.common.checks import FLOATS, checked_tensor
 from kgen.errors import ArgumentError
 from kgen.nn import under
 from kgen.weight import Weight

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 
 from kgen.nn import Linear, autocast
-from kgen.ops import grouped_linear
+from kgen.ops.products import grouped_linear
 from kgen.weight import Weight
 
 

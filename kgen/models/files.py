@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
+from kgen.common.jsonfile import read_object
 from kgen.errors import ArgumentError, ArgumentTypeError
-from kgen.jsonfile import read_object
 from kgen.models.saving import UNFINISHED
 
 

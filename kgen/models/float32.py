@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from kgen.nn import Linear
-from kgen.ops import linear
+from kgen.ops.products import linear
 from kgen.weight import Weight
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from kgen.activation import Activation
-from kgen.checks import FLOATS, checked_tensor
+from kgen.common.checks import FLOATS, checked_tensor
 from kgen.errors import ArgumentError, KgenError
 from kgen.models import hooks
 from kgen.models.revival import revive, transformers_version

@@ -14,10 +14,10 @@ from tqdm import tqdm
 
 from kgen.checkpoints.limits import check_values
 from kgen.checkpoints.reader import Reader
-from kgen.checks import FLOATS, checked_float_type, checked_tensor
+from kgen.common.checks import FLOATS, checked_float_type, checked_tensor
+from kgen.common.jsonfile import read_object
 from kgen.errors import ArgumentError, naming_layer
 from kgen.formats import Format, as_format
-from kgen.jsonfile import read_object
 from kgen.models import expert_files, skeleton, swap
 from kgen.models.experts import Experts, is_float_experts
 from kgen.models.files import TensorFiles, model_folder
@@ -26,8 +26,8 @@ from kgen.models.fusion import join_siblings
 from kgen.models.normed import NormedLinear
 from kgen.models.saved_reader import NORM_EPS, SavedReader
 from kgen.nn import Linear
-from kgen.storage import checked_device
 from kgen.weight import Weight
+from kgen.weight.storage import checked_device
 
 # To build a model, transformers changes torch's default dtype and patches torch.nn.init for every thread.
 _one_load = threading.Lock()

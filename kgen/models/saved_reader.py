@@ -9,7 +9,7 @@ import torch
 
 from kgen.checkpoints.reader import Loaded
 from kgen.checkpoints.settings import Settings
-from kgen.checks import FLOATS, checked_tensor
+from kgen.common.checks import FLOATS, checked_tensor
 from kgen.errors import ArgumentError, naming_layer
 from kgen.models import swap
 from kgen.models.experts import Experts

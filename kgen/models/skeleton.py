@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from kgen.checkpoints.limits import check_model_sizes, check_values
+from kgen.common.jsonfile import read_object
 from kgen.errors import ArgumentError, DependencyError
-from kgen.jsonfile import read_object
 
 try:
     # The package swaps its own module for another. An import statement that waited for another thread's

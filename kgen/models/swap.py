@@ -17,9 +17,9 @@ from kgen.models.float32 import kept_in_float32
 from kgen.models.fusion import join_siblings
 from kgen.models.saving import mark_saves
 from kgen.nn import Linear
-from kgen.quantizers import quantize
-from kgen.storage import checked_device
+from kgen.ops.quantize import quantize
 from kgen.weight import Weight
+from kgen.weight.storage import checked_device
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 

@@ -8,16 +8,16 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from kgen import reference
 from kgen.activation import Activation
-from kgen.checks import FLOATS, checked_matrix, checked_output, checked_tensor
+from kgen.common.checks import FLOATS, checked_matrix, checked_output, checked_tensor
 from kgen.errors import ArgumentError, ArgumentTypeError
 from kgen.formats import MAX_M, Format, hadamard_size, scheme_of
-from kgen.layer import Layer, float_name
-from kgen.preparations import GatherSpec, QuantizeSpec, RotateSpec
+from kgen.jit.driver import Gpu
+from kgen.kernels.problem import Layer, float_name
+from kgen.kernels.prologues import GatherSpec, QuantizeSpec, RotateSpec
+from kgen.quant import reference
 from kgen.runtime import arguments, gemm, prepare
 from kgen.runtime.devices import gpu_for
-from kgen.runtime.driver import Gpu
 from kgen.weight import Weight
 
 _MOST_REPEATS = 64

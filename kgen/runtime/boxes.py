@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from kgen.routing import busiest
-from kgen.runtime.driver import Gpu
-from kgen.spec import WgmmaRsSpec, WgmmaSsSpec
+from kgen.jit.driver import Gpu
+from kgen.kernels.mainloops import WgmmaRsSpec, WgmmaSsSpec
+from kgen.kernels.routing import busiest
 
 # From the address of the weights, and the addresses and pitches of the tokens and the output.
 Maps = Callable[[int, int, int, int, int], bytes]

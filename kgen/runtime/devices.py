@@ -7,8 +7,8 @@ from functools import partial
 import torch
 
 from kgen.errors import ArgumentError, DeviceError
-from kgen.runtime.driver import Card, Gpu
-from kgen.storage import checked_device
+from kgen.jit.driver import Card, Gpu
+from kgen.weight.storage import checked_device
 
 
 class _Cards(dict[torch.device, Card | None]):

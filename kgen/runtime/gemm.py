@@ -8,19 +8,19 @@ from functools import cache, lru_cache
 
 import torch
 
+from kgen.common.forks import delaying_forks
 from kgen.errors import ArgumentError
-from kgen.forks import delaying_forks
 from kgen.formats import MAX_M
-from kgen.layer import Layer
-from kgen.preparations import ExpandSpec
-from kgen.render import render
-from kgen.runtime import select
+from kgen.jit.driver import Gpu
+from kgen.kernels.mainloops import MmaSpec, Spec, paced
+from kgen.kernels.problem import Layer
+from kgen.kernels.prologues import ExpandSpec
+from kgen.kernels.render import render
 from kgen.runtime.arguments import NOTHING, Weights, aligned_rows, output_pitch, overlaps, strided
 from kgen.runtime.boxes import Boxes
-from kgen.runtime.driver import Gpu
 from kgen.runtime.prepare import First
 from kgen.runtime.usage import needed
-from kgen.spec import MmaSpec, Spec, paced
+from kgen.select import dispatch as select
 
 TORCH_TYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 

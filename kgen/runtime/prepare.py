@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import torch
 
-from kgen.forks import cached_property
+from kgen.common.forks import cached_property
 from kgen.formats import FP8_BLOCK, ceil_div, round_up
-from kgen.preparations import GatherSpec, PickSpec, QuantizeSpec, RotateSpec
-from kgen.render import Renderable, render
+from kgen.jit.driver import Gpu, Launch
+from kgen.kernels.prologues import GatherSpec, PickSpec, QuantizeSpec, RotateSpec
+from kgen.kernels.render import Renderable, render
 from kgen.runtime.arguments import NOTHING, aligned_rows, float_scales, scale_pitch
-from kgen.runtime.driver import Gpu, Launch
 from kgen.runtime.usage import needed
 
 _QUANTIZE = struct.Struct("QqQQqqQ")

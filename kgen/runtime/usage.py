@@ -11,12 +11,12 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
-from kgen import manifest
+from kgen.common.forks import delaying_forks
 from kgen.errors import CacheMissError
-from kgen.forks import delaying_forks
-from kgen.layer import Layer
-from kgen.manifest import Need
-from kgen.spelling import spell_format
+from kgen.formats.spelling import spell_format
+from kgen.kernels import manifest
+from kgen.kernels.manifest import Need
+from kgen.kernels.problem import Layer
 
 _log = logging.getLogger("kgen")
 

@@ -8,16 +8,16 @@ import time
 
 import torch
 
-from kgen import reference
 from kgen.activation import Activation
 from kgen.formats import ceil_div
-from kgen.layer import Layer
-from kgen.ops import quantize_activation
-from kgen.quantizers import quantize_plain
-from kgen.routing import weights_read
+from kgen.kernels.mainloops import Spec
+from kgen.kernels.problem import Layer
+from kgen.kernels.routing import weights_read
+from kgen.ops.products import quantize_activation
+from kgen.ops.quantize import quantize_plain
+from kgen.quant import reference
 from kgen.runtime import gemm
 from kgen.runtime.binding import ExpertBinding, bound
-from kgen.spec import Spec
 from kgen.weight import Weight
 
 _COLD_BYTES = 160 << 20  # three times the largest L2

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import kgen
-from kgen.jsonfile import parse, read_text
+from kgen.common.jsonfile import parse, read_text
 
 Key = tuple[str, int]  # a table's key for the layer, and M
 

@@ -16,16 +16,17 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from kgen import jobs as compile_jobs
-from kgen import space
+from kgen.common.forks import cached_property
+from kgen.common.jsonfile import read_object
 from kgen.errors import ArgumentError, CacheMissError, DeviceError
-from kgen.forks import cached_property
-from kgen.jsonfile import read_object
-from kgen.layer import Layer
-from kgen.render import render
-from kgen.runtime import select, tables
+from kgen.jit import jobs as compile_jobs
+from kgen.kernels import space
+from kgen.kernels.mainloops import Spec, parse_tiling
+from kgen.kernels.problem import Layer
+from kgen.kernels.render import render
 from kgen.runtime.devices import required_gpu
-from kgen.spec import Spec, parse_tiling
+from kgen.select import dispatch as select
+from kgen.select import tables
 from kgen.tuning.bench import Bench, WrongResultError
 from kgen.tuning.journal import Journal, Key
 

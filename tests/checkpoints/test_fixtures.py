@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import kgen
-from kgen import reference
 from kgen.checkpoints.methods import method_of
 from kgen.checkpoints.reader import Reader
+from kgen.quant import reference
 from tests.checkpoints.files import NAMES, opened
 from tests.layers import assert_matches_reference, normal, relative_error, same_layer
 

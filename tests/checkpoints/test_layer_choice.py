@@ -9,7 +9,7 @@ import kgen
 from kgen import Format, Weight, prebuild
 from kgen.checkpoints.methods import method_of
 from kgen.checkpoints.reader import Reader
-from kgen.model_config import ModelConfig
+from kgen.commands.model_config import ModelConfig
 from kgen.runtime.binding import bound
 from tests.checkpoints.files import changed, opened
 from tests.layers import normal, random_weight

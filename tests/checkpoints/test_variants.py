@@ -5,8 +5,8 @@ import torch
 
 import kgen
 from kgen.checkpoints.reader import Reader
-from kgen.codebook import lloyd_max_levels
-from kgen.rotation import seeded_rotation, unrotate
+from kgen.formats.lloyd_max import lloyd_max_levels
+from kgen.formats.rotation import seeded_rotation, unrotate
 from tests.checkpoints.files import changed, opened, words
 from tests.layers import assert_matches_reference, integers, normal, relative_error
 

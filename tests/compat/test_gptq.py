@@ -2,9 +2,9 @@ import pytest
 import torch
 
 import kgen
-from kgen.bit_stream import to_bit_stream
+from kgen.common.bit_stream import to_bit_stream
 from kgen.compat import gptq
-from kgen.plain import in_groups
+from kgen.formats.plain import in_groups
 from tests.layers import integers, normal, relative_error, vector
 
 every_width = pytest.mark.parametrize("bits", [2, 3, 4, 8])

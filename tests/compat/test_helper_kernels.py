@@ -2,11 +2,11 @@
 
 import pytest
 
-from kgen import manifest
-from kgen.compat import _specs
-from kgen.program import capability
-from kgen.render import render
-from kgen.runtime import nvrtc
+from kgen.jit import nvrtc
+from kgen.jit.program import capability
+from kgen.kernels import compat as _specs
+from kgen.kernels import manifest
+from kgen.kernels.render import render
 
 
 def helpers(arch):

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import kgen
-from kgen import reference
 from kgen.compat.orbitquant import matmul_packed_w4a4_int8, quantize_activations_packed_w4
-from kgen.rotation import seeded_rotation
+from kgen.formats.rotation import seeded_rotation
+from kgen.quant import reference
 from tests.layers import integers, normal, vector
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from kgen.program import Program
+from kgen.jit.program import Program
 
 NATIVE = Path(__file__).parent / "native"
 

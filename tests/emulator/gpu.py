@@ -13,7 +13,7 @@ from functools import cache
 
 import torch
 
-from kgen.program import HOPPER, SHARED_BYTES, Program, capability, checked_arch
+from kgen.jit.program import HOPPER, SHARED_BYTES, Program, capability, checked_arch
 from kgen.runtime.devices import CARDS
 from tests.emulator import build, tensors
 from tests.emulator.build import EmulatorError

@@ -8,7 +8,7 @@ from importlib.resources import files
 import jinja2
 import torch
 
-from kgen.program import HOPPER, Program
+from kgen.jit.program import HOPPER, Program
 from tests.emulator.gpu import EmulatedGpu
 
 _KERNEL = """

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import kgen
-from kgen.model_config import ModelConfig
+from kgen.commands.model_config import ModelConfig
 from kgen.models.experts import Experts
 from tests.layers import normal, relative_error
 from tests.models.tiny import HERE, logits, transformers

@@ -9,7 +9,7 @@ constexpr int TILE = 128, ACROSS = TILE / 8, DOWN = THREADS / ACROSS, DEPTH = TI
 
 {% include "chunks.cuh" %}
 
-{% include "prepare/quantize.cuh" %}
+{% include "prologues/quantize.cuh" %}
 
 struct Params {
   const u8* x;

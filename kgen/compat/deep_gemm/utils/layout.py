@@ -9,7 +9,7 @@ from kgen.compat._scale_layouts import (
     get_mn_major_tma_aligned_tensor,
     get_tma_aligned_size,
 )
-from kgen.layer import INDEXED_TOKENS
+from kgen.kernels.problem import INDEXED_TOKENS
 
 __all__ = [
     "get_k_alignment_for_contiguous_layout",

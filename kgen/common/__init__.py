@@ -1,0 +1,1 @@
+"""What any part of kgen may use: sizes, argument checks and JSON."""

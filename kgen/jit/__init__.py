@@ -1,0 +1,1 @@
+"""Compiles, stores, loads and launches kernels. It knows nothing of GEMM."""

@@ -1,0 +1,163 @@
+"""get_kernel and the Kernel it returns. With `arch` given, neither imports torch until a launch."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, cast
+
+from kgen.common.forks import cached_property, delaying_forks
+from kgen.errors import ArgumentError, ArgumentTypeError
+from kgen.formats import MAX_M, Format, as_format, checked_size
+from kgen.jit import cache
+from kgen.jit.program import checked_arch
+from kgen.kernels import manifest
+from kgen.kernels.mainloops import Spec
+from kgen.kernels.problem import Layer
+from kgen.kernels.render import render
+from kgen.kernels.space import TYPICAL_SMS
+from kgen.runtime.usage import needed
+from kgen.select import dispatch as select
+
+if TYPE_CHECKING:
+    import torch
+
+    from kgen.activation import Activation
+    from kgen.jit.driver import Gpu
+    from kgen.weight import Weight
+
+
+class Kernel:
+    """A compiled layer, tuned for one M and right for every M. `kgen.get_kernel` makes one.
+
+    `spec`, `source` and `cubin` describe the GEMM that runs when x is a float tensor. Under
+    torch.compile a call becomes `kgen.linear`'s operator, which chooses the GEMM by M.
+    """
+
+    _layer: Layer
+    _m: int
+    _gpu: Gpu | None
+    _menus: dict[bool, select.Menu]
+    _override: Spec | None
+    _spec: Spec
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise ArgumentTypeError("make a Kernel with kgen.get_kernel")
+
+    @classmethod
+    @delaying_forks()
+    def _built(cls, layer: Layer, m: int, gpu: Gpu | None, spec: Spec | None) -> Kernel:
+        self = object.__new__(cls)
+        self._describe(layer, m, gpu, spec)
+        programs = [render(kernel) for kernel in select.kernels_for(self._spec, floats=True)]
+        with needed(spec or layer):
+            (gpu or cache).compile_ahead(programs)
+            for program in programs:
+                (gpu.load if gpu else cache.cubin)(program)
+        if gpu:
+            _ = self._call  # made now, because torch.compile cannot trace its making
+        return self
+
+    def _describe(self, layer: Layer, m: int, gpu: Gpu | None, spec: Spec | None) -> None:
+        self._layer, self._m, self._gpu, self._override = layer, m, gpu, spec
+        self._menus = {floats: select.menu(layer, floats) for floats in (False, True)}
+        self._spec = self._choose(gpu, floats=True)
+
+    def _choose(self, gpu: Gpu | None, floats: bool) -> Spec:
+        if self._override:
+            return self._override if floats else select.for_quantized_input(self._override)
+        sms = gpu.sm_count if gpu else TYPICAL_SMS[self._layer.arch]
+        return self._menus[floats].choose(self._m, sms)
+
+    @property
+    def spec(self) -> Spec:
+        return self._spec
+
+    @property
+    def source(self) -> str:
+        return render(self._spec).source
+
+    @property
+    def cubin(self) -> bytes:
+        return cache.cubin(render(self._spec), self._gpu.driver_version if self._gpu else None)
+
+    def __repr__(self) -> str:
+        return f"Kernel({self._spec.name}, {self._layer.arch})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Kernel:
+        return self  # it never changes
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What was asked for, as a manifest has it. Nothing of the card is kept."""
+        return {"request": manifest.line_of(self._override or self._layer), "m": self._m}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "request" not in state:  # the first release pickled its attributes
+            state = {"request": manifest.line_of(state["_override"] or state["_layer"]), "m": state["_m"]}
+        need = manifest.need_of(state["request"])
+        layer, spec = (need.layer, need) if isinstance(need, Spec) else (cast(Layer, need), None)
+        self._describe(layer, state["m"], None, spec)
+
+    @cached_property
+    def _call(self) -> Any:
+        return import_module("kgen.ops.products").PinnedCall(self._layer, self._choose).run
+
+    def __call__(
+        self,
+        x: torch.Tensor | Activation,
+        w: Weight,
+        bias: torch.Tensor | None = None,
+        *,
+        out: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        y: torch.Tensor = self._call(x, w, bias, out)
+        return y
+
+
+_memoized = lru_cache(maxsize=4096)(Kernel._built)
+
+
+def get_kernel(
+    format: str | Format,
+    m: int,
+    n: int,
+    k: int,
+    *,
+    dtype: torch.dtype | str = "bfloat16",
+    out_dtype: torch.dtype | str | None = None,
+    device: torch.device | str | int | None = None,
+    arch: str | None = None,
+    spec: Spec | None = None,
+    **options: Any,
+) -> Kernel:
+    """The kernel for x of [m, K] and a weight of [N, K], compiled or loaded, and memoized.
+
+    It is for `device`, by default the current GPU. Given `arch` alone, it needs no GPU.
+    `spec` overrides the choice of specialization.
+    """
+    format, m = as_format(format, **options), max(1, checked_size("m", m, 0, MAX_M))
+    gpu = None
+    if device is not None or arch is None:
+        gpu = import_module("kgen.runtime.devices").required_gpu(device)
+        if arch is not None and checked_arch(arch) != gpu.arch:
+            raise ArgumentError(f"arch must be {gpu.arch}, as device {device} is; got {arch}")
+        arch = gpu.arch
+    layer = Layer(
+        format, n, k, checked_arch(arch), str(dtype), str(dtype if out_dtype is None else out_dtype)
+    )
+    if spec is not None:
+        _check_spec(spec, layer)
+    return _memoized(layer, m, gpu, spec)
+
+
+def _check_spec(spec: object, layer: Layer) -> None:
+    if not isinstance(spec, Spec):
+        raise ArgumentTypeError(
+            f"spec must be a Kernel's spec, or a variant of one; got {type(spec).__name__}"
+        )
+    if spec.layer != layer:
+        raise ArgumentError(f"spec must be for {layer}; got one for {spec.layer}")
+    if not all(isinstance(value, int) for value in spec.options.values()):
+        raise ArgumentTypeError(f"spec's options must be integers; got {spec.options}")
+    if fault := spec.fault():
+        raise ArgumentError(f"spec {spec.tiling!r} cannot be built: {fault}")

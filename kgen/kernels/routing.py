@@ -1,0 +1,46 @@
+"""How tokens spread over experts. The host never sees a routing, so it plans for a random one."""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+from statistics import NormalDist
+
+from kgen.formats import ceil_div
+from kgen.kernels.problem import Layer
+
+
+def busiest(layer: Layer, m: int) -> int:
+    """The tokens that few experts exceed."""
+    if not layer.ragged:
+        return m
+    mean = m / layer.experts
+    return min(m, math.ceil(mean + 2.5 * math.sqrt(mean)))
+
+
+def weights_read(layer: Layer, m: int) -> float:
+    """The experts that get any token."""
+    return _experts_used(layer.experts, m) if layer.experts else 1
+
+
+def most_token_tiles(layer: Layer, m: int, tokens: int) -> int:
+    if not layer.ragged:
+        return ceil_div(m, tokens)
+    return min(m, (m + layer.experts * (tokens - 1)) // tokens)
+
+
+def likely_token_tiles(layer: Layer, m: int, tokens: int) -> int:
+    return _ragged_tiles(layer.experts, m, tokens) if layer.ragged else ceil_div(m, tokens)
+
+
+def _experts_used(experts: int, m: int) -> float:
+    return experts * (1 - (1 - 1 / experts) ** m)
+
+
+@lru_cache(maxsize=4096)
+def _ragged_tiles(experts: int, m: int, tokens: int) -> int:
+    own = NormalDist(m / experts, math.sqrt(m / experts))
+    certain = max(1, int((own.mean - 4 * own.stdev) / tokens))
+    edges = range(certain * tokens, min(m, int(own.mean + 4 * own.stdev) + 1), tokens)
+    further = certain - 1 + sum(1 - own.cdf(edge + 0.5) for edge in edges)
+    return max(1, round(_experts_used(experts, m) + experts * further))

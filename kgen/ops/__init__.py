@@ -1,0 +1,1 @@
+"""The entry points on tensors, and their operators for torch.compile."""

@@ -1,0 +1,125 @@
+"""The operations on tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from typing import cast
+
+import torch
+from torch.compiler import is_compiling
+
+from kgen.activation import Activation
+from kgen.common.checks import checked_float_type, checked_tensor
+from kgen.errors import ArgumentError, ArgumentTypeError
+from kgen.jit.driver import Gpu
+from kgen.kernels.mainloops import Spec
+from kgen.kernels.problem import Layer
+from kgen.ops import tracing
+from kgen.runtime import gemm
+from kgen.runtime.binding import Binding, ExpertBinding, bound
+from kgen.weight import Weight
+
+
+def linear(
+    x: torch.Tensor | Activation,
+    w: Weight,
+    bias: torch.Tensor | None = None,
+    *,
+    out: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> torch.Tensor:
+    """x Wᵀ + bias, for x of [..., K]. The result has x's float type unless `out` or `out_dtype` differs.
+
+    On a GPU a kernel runs, or the error says why none can. On the CPU the PyTorch reference runs.
+    """
+    if out_dtype is not None:
+        checked_float_type("out_dtype", out_dtype)
+    if is_compiling() or (torch.is_grad_enabled() and _wants_gradient(x, bias)):
+        return tracing.linear(x, w, bias, out, out_dtype)  # the dispatcher would double a plain call's cost
+    return bound(w).linear(x, w, bias, out, out_dtype)
+
+
+def grouped_linear(
+    x: torch.Tensor | Activation,
+    w: Weight,
+    offsets: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    *,
+    rows: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> torch.Tensor:
+    """[M, N], in which rows `offsets[e]:offsets[e + 1]` are those of x times expert e's Wᵀ, plus `bias[e]`.
+
+    `w` is [E, N, K], and `offsets` holds E + 1 int32 values. Given int32 `rows`, row i takes token `rows[i]`.
+    The host reads neither, so a captured graph replays with new routing. Rows of no expert are not written.
+    """
+    if out_dtype is not None:
+        checked_float_type("out_dtype", out_dtype)
+    if isinstance(w, Weight) and not w._experts:
+        raise ArgumentError(f"w must have shape [E, N, K]; got {list(w.shape)}: use kgen.linear")
+    if is_compiling() or (torch.is_grad_enabled() and _wants_gradient(x, bias)):
+        return tracing.grouped_linear(x, w, offsets, bias, rows, out, out_dtype)
+    return cast(ExpertBinding, bound(w)).grouped_linear(x, w, offsets, bias, rows, out, out_dtype)
+
+
+def _wants_gradient(x: object, bias: object) -> bool:
+    return getattr(x, "requires_grad", False) or getattr(bias, "requires_grad", False)
+
+
+def quantize_activation(x: torch.Tensor, w: Weight) -> Activation:
+    """x as w's scheme quantizes it, to be used by every layer that takes the same input."""
+    if is_compiling():
+        return tracing.quantize_activation(x, w)
+    return bound(w).quantize_activation(x, w)
+
+
+class PinnedCall:
+    """A Kernel's call: `linear`, held to one layer and to the specializations chosen for one M."""
+
+    def __init__(self, layer: Layer, choose: Callable[[Gpu, bool], Spec]) -> None:
+        self._layer = layer
+        self._dtype, self._out_dtype = gemm.TORCH_TYPES[layer.dtype], gemm.TORCH_TYPES[layer.out_dtype]
+        self._gemm = cache(lambda gpu, floats: gemm.loaded(gpu, choose(gpu, floats)))
+
+    def run(
+        self, x: torch.Tensor | Activation, w: Weight, bias: torch.Tensor | None, out: torch.Tensor | None
+    ) -> torch.Tensor:
+        if not isinstance(x, Activation):
+            if getattr(x, "dtype", None) is not self._dtype:
+                checked_tensor("x", x, [self._dtype])
+        elif x._dtype is not self._dtype:
+            raise ArgumentTypeError(f"x must come from {self._dtype}; got an Activation of {x._dtype}")
+        if is_compiling():
+            self._check_weight(w)
+            return tracing.linear(x, w, bias, out, self._out_dtype)
+        binding = bound(w)
+        if binding.checked_for is not self._layer:
+            self._check_weight(w)
+            self._check_binding(w, binding)
+        y = binding.linear(x, w, bias, out, self._out_dtype, self._gemm)
+        if torch.is_grad_enabled() and _wants_gradient(x, bias):
+            y = tracing.NoGradient.apply(y, x, bias)  # the operator would choose its own kernel
+        return y
+
+    def _check_weight(self, w: Weight) -> None:
+        layer = self._layer
+        if not isinstance(w, Weight):
+            raise ArgumentTypeError(f"w must be a kgen.Weight; got {type(w).__name__}")
+        if w.format != layer.format:
+            raise ArgumentError(f"w must have this kernel's format, {layer.format}; got {w.format}")
+        if tuple(w.shape) != (layer.n, layer.k):
+            raise ArgumentError(f"w must have shape [{layer.n}, {layer.k}]; got {list(w.shape)}")
+
+    def _check_binding(self, w: Weight, binding: Binding) -> None:
+        layer = self._layer
+        if binding.gemm_k != layer.k:
+            raise ArgumentError(
+                f"w's uneven groups are padded to K = {binding.gemm_k}, which is not this kernel's: "
+                "use kgen.linear"
+            )
+        if binding.gpu is None or binding.gpu.arch != layer.arch:
+            found = f"{w.device} ({binding.gpu.arch})" if binding.gpu else w.device
+            raise ArgumentError(f"w must be on a CUDA device of {layer.arch}; got {found}")
+        binding.checked_for = layer

@@ -1,0 +1,1 @@
+"""Unpacked codes: quantizing, validating, slicing and the reference arithmetic."""

@@ -1,0 +1,1 @@
+"""Which kernel runs a problem at a given M. None of it needs torch or a GPU."""

@@ -1,0 +1,118 @@
+// y = x W^T + bias, for x of m rows and W of N rows, each K long. Each expert, if any, has its own W.
+//
+// The fragment contract. A weight row is a run of blocks, and a block is SEGMENTS segments of 64 bytes.
+// It decodes to FIELDS segments of operand bytes: given word j of each stored segment, the decoder
+// returns word j of any one field. It never learns j, so a mainloop may deal words to lanes as it likes.
+constexpr int N = {{ layer.n }};
+constexpr int K = {{ layer.k }};
+constexpr int EXPERTS = {{ layer.experts }};
+constexpr int BITS = {{ scheme.bits }};
+constexpr int BLOCK_K = {{ scheme.block_k }};
+constexpr int BLOCKS = ceil_div(K, BLOCK_K);
+constexpr int BLOCK_BYTES = BLOCK_K * BITS / 8;
+constexpr int SEGMENTS = BLOCK_BYTES / 64;
+constexpr int FIELDS = {{ scheme.fields }};
+constexpr int FIELD_K = BLOCK_K / FIELDS;
+constexpr int WEIGHT_ROW_BYTES = {{ layer.weight_row_bytes }};
+constexpr int TOKEN_ROW_BYTES = {{ layer.operand_row_bytes }};
+constexpr bool WEIGHTS_ALIGNED = {{ layer.weights_aligned }};
+constexpr bool BORROWED = {{ layer.borrowed }};  // the kernel ahead may still be writing the weights
+
+constexpr int GROUP_K = {{ layer.group_k }};  // weights that share a Group; 0 where the epilogue scales alone
+constexpr bool PROMOTED = {{ layer.promoted }};  // a group's sum needs scaling, unless its operands have been
+constexpr int GROUPS = {{ layer.groups }};
+constexpr int GROUP_PITCH = ceil_div(N, 4) * 4;  // a weight row's own are stored as [GROUPS][GROUP_PITCH]
+constexpr bool TOKENS_SCALED = {{ layer.tokens_scaled }};  // by one scale a token, in the epilogue
+constexpr bool TOKENS_GROUPED = {{ layer.tokens_grouped }};  // or by one for each group
+
+constexpr int TOKENS = {{ spec.tokens }};  // a block's tile
+constexpr int CHANNELS = {{ spec.channels }};
+constexpr int CLUSTER_CHANNELS = {{ spec.cluster_channels }};  // those of blocks that share their tokens
+
+constexpr int DECODER_BYTES = {{ scheme.decoder_bytes }};  // its own, at the start of shared memory
+constexpr int DECODING_THREADS = {{ spec.decoding_threads }};  // the first of the block, which each make a Decoder
+
+using Operand = {{ layer.operand }};
+using Sum = {{ layer.sum }};
+using Out = {{ layer.out_dtype }};
+using Half = {{ "f16" if layer.out_dtype == "f16" else "bf16" }};  // Out, where that has 16 bits
+
+{% include "chunks.cuh" %}
+
+{% include "strided.cuh" %}
+
+struct Weights {
+  const u8* codes;
+  const u8* groups;
+  Strided scales;
+  const i8* codebook;
+  const i8* token_codebook;
+  const float* steps;  // the values of one unit of each codebook,
+  float step;          // or their product
+};
+
+struct alignas(64) Params {
+{% if spec.maps %}
+  TensorMap weight_maps[2], token_maps[2], out_map;  // an operand's whole box, and then its short one
+{% endif %}
+  Weights w;
+  const u8* x;
+  i64 x_pitch;
+  Strided token_scales;
+  Strided bias;
+  Out* out;
+  i64 out_pitch;
+  const int* routes;  // the schedule's
+  int m;
+  int short_tokens;  // the height of the tokens' short box
+  bool paced;  // the next kernel may start only once this one is past its wait
+};
+
+// The group at `k` from the start of a block. Padding past K takes the last one's scales.
+DEVICE u32 group_at(u32 block, u32 k) {
+  const u32 group = (block * BLOCK_K + k) / larger(GROUP_K, 1);
+  return group < GROUPS ? group : GROUPS - 1;
+}
+
+// What a Group holds for the first or the second 32 bytes of a field, if a scale rule tells them apart.
+template <class AnyGroup> DEVICE AnyGroup in_half(AnyGroup group, int) { return group; }
+
+{% include "formats/scales/" ~ layer.scale_rule ~ ".cuh" %}
+
+{% include "formats/decoders/" ~ scheme.decoder ~ ".cuh" %}
+
+// Rows past the end repeat the last one. Their results are never stored.
+DEVICE int real_channel(int channel) { return N % CLUSTER_CHANNELS == 0 ? channel : smaller(channel, N - 1); }
+
+DEVICE Weights weights_of(const Params& p, int expert) {
+  Weights w = p.w;
+  w.codes += i64(expert) * N * WEIGHT_ROW_BYTES;
+  w.groups += i64(expert) * GROUPS * GROUP_PITCH * sizeof(Group);
+  w.scales = w.scales.of(expert);
+  return w;
+}
+
+DEVICE Strided::Pending fetch_channel_scale(const Weights& w, int channel) {
+  return Finish::CHANNELS_SCALED ? w.scales.fetch(Finish::scale_index(channel)) : Strided::Pending{};
+}
+
+struct Place { int token, channel; };
+struct Tile : Place { int end, expert; };  // tokens from `end` on are not this expert's
+constexpr int ACROSS = ceil_div(N, CLUSTER_CHANNELS);
+
+// Tiles go down a band of tokens before they move across, so that one wave's operands fit in L2.
+DEVICE Place corner_at(u32 index, int m) {
+  constexpr u32 WIDTH = CLUSTER_CHANNELS, BAND = larger(2048 / TOKENS, 1);
+  if (m <= TOKENS) return {0, int(index * WIDTH)};
+  const u32 top = index / ACROSS / BAND * BAND, within = index - top * ACROSS;
+  const u32 height = smaller(BAND, ceil_div(m, TOKENS) - top);
+  return {int((top + within % height) * TOKENS), int(within / height * WIDTH)};
+}
+
+// A Schedule lives in shared memory and numbers the tiles. The whole block calls prepare() first, which says
+// whether it has any. In a RAGGED one, a tile's spare rows may be another expert's, and must not be stored.
+{% include "schedules/" ~ layer.schedule ~ ".cuh" %}
+
+DEVICE Out rounded(float value) {
+  return from_bits<Out>(SAME<Out, f32> ? ptx::as_bits(value) : ptx::pack<Half>(value, 0.f));
+}

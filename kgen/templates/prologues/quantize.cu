@@ -1,0 +1,29 @@
+{% include "prelude.cuh" %}
+
+// Quantizes activations to 8 bits, one token to a block.
+constexpr int K = {{ layer.k }};
+constexpr bool TOKENS_GROUPED = {{ layer.tokens_grouped }};  // a scale for each 128 values, not one a token
+
+{% include "chunks.cuh" %}
+
+{% include "prologues/quantize.cuh" %}
+
+struct Params {
+  const u8* x;
+  i64 x_pitch;
+  u8* out;  // rows are padded to 16 bytes
+  float* scales;
+  i64 token_stride, group_stride;
+  const float* static_scale;  // or null. It is part of a Weight, so it may be read before the wait
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS) {{ spec.name }}(const __grid_constant__ Params p) {
+  constexpr int OUT_PITCH = ceil_div(K, 16) * 16;
+  const i64 token = blockIdx.x;
+  ptx::launch_dependents();
+  const float static_scale = !TOKENS_GROUPED && p.static_scale ? *p.static_scale : 0.f;
+  ptx::wait_for_inputs();
+  quantize_row<THREADS, OUT_PITCH>(p.x + token * p.x_pitch, p.out + token * OUT_PITCH,
+                                   p.scales + token * p.token_stride, p.group_stride, shared<float[THREADS / 32]>(),
+                                   static_scale);
+}

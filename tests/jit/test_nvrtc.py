@@ -1,0 +1,87 @@
+from dataclasses import replace
+
+import pytest
+
+from kgen.errors import ArgumentError, CompileError
+from kgen.jit import nvrtc
+from kgen.jit.program import ARCHITECTURES
+from tests.sandbox import TINY, empty_cache, needs_both_compilers, python, tiny
+
+WHICH = TINY + "import sys; print(nvrtc.compile_program(tiny, int(sys.argv[1])).version[0])"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    return empty_cache(tmp_path, monkeypatch)
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_the_output_is_a_cubin_for_the_architecture(arch):
+    compiled = nvrtc.compile_program(tiny(arch=arch))
+    assert compiled.cubin.startswith(b"\x7fELF")
+    assert f"for '{arch}'" in compiled.log
+    assert (compiled.registers > 0, compiled.spill_bytes, compiled.stack_bytes) == (True, 0, 0)
+
+
+def test_spills_are_reported():
+    source = """
+    extern "C" __global__ void __launch_bounds__(1024, 2) crowded(volatile float* x) {
+      float held[64];
+    #pragma unroll
+      for (int i = 0; i < 64; ++i) held[i] = x[i];
+    #pragma unroll
+      for (int i = 0; i < 64; ++i) x[i] = held[63 - i];
+    }"""
+    compiled = nvrtc.compile_program(replace(tiny(), source=source))
+    assert compiled.registers == 32
+    assert compiled.spill_bytes > compiled.stack_bytes > 0
+
+
+def test_a_ptxas_note_on_the_schedule_is_an_error():
+    # Without launch bounds ptxas ignores setmaxnreg, and says so only in the log.
+    source = 'extern "C" __global__ void k() { asm volatile("setmaxnreg.dec.sync.aligned.u32 40;"); }'
+    with pytest.raises(CompileError, match="C75"):
+        nvrtc.compile_program(replace(tiny(), source=source))
+
+
+@needs_both_compilers
+@pytest.mark.parametrize(
+    ("driver", "forced", "major"), [(13000, None, 13), (12040, None, 12), (13000, 12, 12)]
+)
+def test_the_compiler_suits_the_driver_and_needs_no_toolkit(driver, forced, major, tmp_path):
+    bare = {"PATH": "", "LD_LIBRARY_PATH": "", "CUDA_HOME": None, "CUDA_PATH": None, "HOME": tmp_path}
+    assert python("-c", WHICH, driver, KGEN_NVRTC=forced, **bare) == f"{major}\n"
+    assert list(tmp_path.iterdir()) == []  # NVRTC's own cache is off
+
+
+@pytest.mark.parametrize("major", sorted(nvrtc.installed()))
+def test_each_wheel_compiles_alone(major):
+    only = f"from kgen.jit import nvrtc\nnvrtc._WHEEL_FOLDERS.pop({25 - major})\n"
+    assert python("-c", only + WHICH, 13000, LD_LIBRARY_PATH="") == f"{major}\n"
+
+
+@needs_both_compilers
+def test_one_process_compiles_for_drivers_of_both_versions():
+    script = (
+        TINY + "print(*(nvrtc.compile_program(tiny, driver).version[0] for driver in (None, 12040, 13000)))"
+    )
+    assert python("-c", script) == "13 12 13\n"
+
+
+@needs_both_compilers
+def test_a_compiler_newer_than_the_driver_is_named_with_its_cure(monkeypatch):
+    newest = nvrtc._library([13])
+    monkeypatch.setattr(nvrtc, "_library", lambda majors: newest)
+    with pytest.raises(CompileError, match=r"NVRTC 13\..*CUDA 12\.4 driver.*nvidia-cuda-nvrtc-cu12"):
+        nvrtc.compile_program(tiny(), 12040)
+    with pytest.raises(CompileError, match=r"CUDA 11\.8 driver.*update the driver"):
+        nvrtc.compile_program(tiny(), 11080)
+    monkeypatch.setenv("KGEN_NVRTC", "13")
+    with pytest.raises(CompileError, match=r"CUDA 12\.4 driver.*NVRTC 13.*unset KGEN_NVRTC"):
+        nvrtc.compile_program(tiny(), 12040)
+
+
+def test_an_unknown_forced_version_is_refused(monkeypatch):
+    monkeypatch.setenv("KGEN_NVRTC", "11")
+    with pytest.raises(ArgumentError, match="KGEN_NVRTC must be 12 or 13; got '11'"):
+        nvrtc.compile_program(tiny())

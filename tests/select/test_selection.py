@@ -1,0 +1,151 @@
+"""Tuning tables: how they are read, which one wins, and what they do to a layer's set of kernels."""
+
+import json
+import os
+from itertools import pairwise
+
+import pytest
+
+import kgen
+from kgen.kernels import space
+from kgen.kernels.problem import Layer
+from kgen.select import cost, tables
+from kgen.select import dispatch as select
+
+LAYER = Layer(kgen.Format("w8a8"), 1000, 2048, "sm_90a")
+KEY, FLOATS_KEY = tables.key_of(LAYER, False), tables.key_of(LAYER, True)
+SMS = 132
+
+
+def slowest(m, floats=False, rank=1):
+    """A kernel that the cost model would not choose."""
+    return select.ranked(LAYER, m, floats)[-rank]
+
+
+def text_of(layers, version=1):
+    return json.dumps({"version": version, "layers": layers}, indent=1)
+
+
+@pytest.fixture
+def use(tmp_path, monkeypatch):
+    """Names files in KGEN_TABLES, given each one's layers or bytes."""
+
+    def use(*contents):
+        paths = [tmp_path / f"my table {number}.json" for number in range(len(contents))]
+        for path, content in zip(paths, contents):
+            path.write_bytes(content if isinstance(content, bytes) else text_of(content).encode())
+        monkeypatch.setenv("KGEN_TABLES", os.pathsep.join(map(str, paths)))
+
+    return use
+
+
+def chosen(m, floats=False):
+    return select.menu(LAYER, floats).choose(m, SMS)
+
+
+@pytest.mark.parametrize(
+    "points",
+    [(), (5, 100), range(1, 10), range(1, 30), range(100, 1600, 100), [1 << bits for bits in range(25)]],
+    ids=str,
+)
+def test_ten_kernels_cover_every_m_whatever_a_table_holds(use, points):
+    use({KEY: {m: slowest(min(m, 4096), rank=rank).tiling for rank, m in enumerate(points, 1)}})
+    counts = sorted({*range(1, 300), *range(300, 5000, 41), *points, 1 << 24})
+    for floats in False, True:
+        menu = select.menu(LAYER, floats)
+        used = {menu.choose(m, sms) for m in counts for sms in (16, SMS)}
+        assert len(used) <= 10 and used <= set(select.all_kernels(LAYER))
+
+
+@pytest.mark.parametrize("points", [(1, 2, 3, 4), range(1, 30), range(100, 1600, 100)], ids=str)
+def test_crowded_points_leave_no_run_of_m_without_a_kernel_near_it(use, points):
+    use({KEY: {m: slowest(m).tiling for m in points}})
+    assert max(above / below for below, above in pairwise(select.menu(LAYER, False)._anchors)) <= 8
+
+
+def test_tuned_points_displace_the_cost_models(use):
+    points = 1, 2, 3, 4, 100, 16384
+    use({KEY: {m: slowest(m).tiling for m in points}})
+    assert [chosen(m) for m in points] == [slowest(m) for m in points]
+
+
+def test_an_anchor_that_was_not_measured_may_run_on_a_smaller_tile():
+    """Or the token after it would, and take half the time."""
+    layer = Layer(kgen.Format("w4a16"), 32, 4096, "sm_90a")
+    menu = select.menu(layer, False)
+    for m in space.ANCHORS[:-1]:
+        at, past = (cost.estimate(menu.choose(each, SMS), each, SMS) for each in (m, m + 1))
+        assert at < 1.15 * past
+
+
+def test_an_earlier_table_wins_for_both_kinds_of_input(use):
+    first, later, fused = (
+        slowest(1),
+        slowest(1, rank=2),
+        next(filter(select.takes_floats, space.specs(LAYER))),
+    )
+    use({KEY: {1: first.tiling}}, {KEY: {1: later.tiling, 8: later.tiling}, FLOATS_KEY: {1: fused.tiling}})
+    assert (chosen(1), chosen(1, floats=True), chosen(8)) == (first, first, later)
+
+
+def test_only_floats_get_a_kernel_that_quantizes(use):
+    fused = next(filter(select.takes_floats, space.specs(LAYER)))
+    use({KEY: {1: slowest(1).tiling, 8: fused.tiling}, FLOATS_KEY: {1: fused.tiling}})
+    assert (chosen(1), chosen(1, floats=True)) == (slowest(1), fused)
+    assert chosen(8) == select.ranked(LAYER, 8, False)[0]
+
+
+@pytest.mark.parametrize(
+    "tiling",
+    [
+        "",
+        "tcgen05 tokens=8",
+        "mma tokens=8",
+        "mma tokens=8 row_tiles=1 warps_n=0 warps_k=1 depth=1",
+        "mma tokens=8 row_tiles=1 warps_n=1 warps_k=1 depth=1 fused=-1",
+        "wgmma_rs warpgroups=1 row_tiles=1 columns=8",
+    ],
+)
+def test_an_entry_that_the_layer_cannot_use_is_passed_over(use, tiling):
+    use({KEY: {8: tiling}})
+    assert chosen(8, floats=True) == select.ranked(LAYER, 8, True)[0]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_table_saved_on_windows_is_read(use, encoding):
+    use(text_of({KEY: {8: slowest(8).tiling}}).replace("\n", "\r\n").encode(encoding))
+    assert chosen(8) == slowest(8)
+
+
+def test_a_tables_path_may_start_at_home(use, tmp_path, monkeypatch):
+    use({KEY: {8: slowest(8).tiling}})
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("KGEN_TABLES", f"{os.pathsep}~/my table 0.json")
+    assert chosen(8) == slowest(8)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "not valid JSON"),
+        (text_of({KEY: {}})[:-3], "not valid JSON"),
+        ("[]", "JSON object"),
+        (text_of({}, version=2), "version 1; got 2"),
+        (text_of([]), '"layers"'),
+        (text_of({KEY: ["mma"]}), f"{KEY}.* got \\['mma'\\]"),
+        *((text_of({KEY: {m: "mma"}}), f"{KEY}.* got '{m[:9]}") for m in ("0", "1.5", "one", "9" * 400)),
+        (text_of({KEY: {8: None}}), "got '8': None"),
+    ],
+    ids=lambda text: text[-12:],
+)
+def test_a_damaged_table_is_named_with_the_cause(use, text, cause):
+    use(text.encode())
+    with pytest.raises(kgen.KgenError, match=cause) as raised:
+        kgen.get_kernel("w8a8", 3, LAYER.n, LAYER.k, arch=LAYER.arch)
+    assert "KGEN_TABLES" in str(raised.value) and "my table 0.json" in str(raised.value)
+
+
+def test_a_missing_table_is_an_error(tmp_path, monkeypatch):
+    monkeypatch.setenv("KGEN_TABLES", str(tmp_path / "gone.json"))
+    with pytest.raises(kgen.KgenError, match="KGEN_TABLES: cannot read .*gone.json"):
+        chosen(1)

@@ -1,0 +1,131 @@
+"""A seeded sample that covers each pair of options is right, and every option compiles with no spill."""
+
+from functools import cache
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from generators import sweep
+from generators.case import Case
+from generators.check import Checker, emulating, with_few_sms
+from generators.data import Dice
+from generators.trial import Trial
+from generators.workers import run_all
+from kgen.errors import DeviceError
+from kgen.formats import MAX_K, MAX_M, SCHEMES, Format
+from kgen.jit.jobs import compile_all
+from kgen.jit.program import ARCHITECTURES, HOPPER
+from kgen.kernels import space
+from kgen.kernels.mainloops import MAINLOOPS
+from kgen.kernels.problem import Layer
+from kgen.runtime.devices import required_gpu
+from kgen.runtime.gemm import Gemm
+from kgen.select.dispatch import takes_floats
+
+INTEGER_SCHEMES = [name for name, scheme in SCHEMES.items() if scheme.activation in ("int8", "codebook")]
+
+
+@cache
+def sample(arch, together):
+    return sweep.sample(list(SCHEMES), arch, together=together)
+
+
+def sampled(arch, scheme, together=2):
+    try:
+        Layer(Format(scheme), 1, 1, arch)
+    except DeviceError as error:
+        pytest.skip(str(error))
+    return [case for case in sample(arch, together) if case.layer.format.scheme == scheme]
+
+
+def compile_ahead(cases, gpu):
+    programs = [program for case in cases for program in case.programs()]
+    compile_all(programs, driver_version=gpu.driver_version, progress=False)
+
+
+def assert_all_pass(cases, emulate=True):
+    outcomes = run_all(Checker(emulate, seed=0, crowd=True), cases, workers=0, timeout=0)
+    problems = [
+        f"{problem}\n  python -m generators --check --arch {case.layer.arch} --case '{case}'"
+        for case, problem in outcomes
+        if problem
+    ]
+    assert cases and not problems, "\n".join(problems)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_the_sample_matches_the_reference(device, scheme):
+    gpu = required_gpu(device)
+    cases = sampled(gpu.arch, scheme)
+    if device == "cuda":
+        compile_ahead(cases, gpu)
+    assert_all_pass(cases, emulate=device == "cpu")
+
+
+@pytest.mark.usefixtures("emulator")
+def test_the_oldest_architecture_matches_the_reference():
+    assert_all_pass(sample("sm_80", 1))
+
+
+def test_the_sample_covers_each_pair_of_tiling_options():
+    def pairs(specs):
+        return {pair for spec in specs for pair in sweep.features(spec.mainloop, spec.options, 2)}
+
+    specs = [case.spec for case in sample(HOPPER, 2) if case.spec]
+    offered = [spec for scheme in SCHEMES for spec in space.specs(Layer(Format(scheme), 256, 8192, HOPPER))]
+    assert not pairs(offered) - pairs(specs)
+    assert {spec.mainloop for spec in specs} == set(MAINLOOPS)
+    assert {(spec.layer.format.scheme, spec.mainloop) for spec in specs} == {
+        (spec.layer.format.scheme, spec.mainloop) for spec in offered
+    }
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_every_kind_of_layer_has_a_kernel_for_any_m(arch):
+    shapes = (16, 32), (1000, 777), (48, MAX_K)
+    every = (layer for scheme in SCHEMES for layer in sweep.layers(scheme, arch, shapes))
+    for layer in (layer for layer in every if layer.dtype == "bf16" and layer.out_dtype == "f32"):
+        for m in (1, 32 * (layer.experts or 1), MAX_M):
+            assert not all(map(takes_floats, space.candidates(layer, m))), (layer, m)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_each_option_compiles_without_spills(arch, scheme):
+    """Each pair would take minutes: `python -m generators --pairs --compile` does that."""
+    cases = sampled(arch, scheme, together=1)
+    programs = {program: case for case in cases for program in case.programs()}
+    results = compile_all(programs, progress=False)
+    assert results and not [result.failure for result in results if result.failure]
+    assert not {str(programs[each.program]): each.spill_bytes for each in results if each.spill_bytes}
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("emulator")
+@pytest.mark.parametrize("scheme", INTEGER_SCHEMES)
+def test_the_gpu_gives_the_emulators_bits(scheme):
+    def output(spec, device):
+        m, device = spec.tokens + 1, torch.device(device)
+        trial = Trial(spec, m, Dice(0, torch.device("cpu")), device)
+        out = trial.run(Gemm(with_few_sms(required_gpu(device)), spec), m, turn=0)
+        return out.matrix.cpu().view(torch.uint8)
+
+    gpu = required_gpu("cuda")
+    cases = [case for case in sampled(gpu.arch, scheme) if case.spec]
+    compile_ahead(cases, gpu)
+    assert cases
+    for case in cases:
+        with emulating(gpu.arch, seed=0):
+            emulated = output(case.spec, "cpu")
+        assert torch.equal(output(case.spec, "cuda"), emulated), str(case)
+
+
+@pytest.mark.usefixtures("emulator")
+@settings(max_examples=30, deadline=None, derandomize=True, database=None)
+@given(st.sampled_from(list(SCHEMES)), st.integers(1, 300), st.integers(1, 1500), st.integers(0, 1 << 20))
+def test_any_tiling_serves_any_shape(scheme, n, k, pick):
+    layer = Layer(Format(scheme), n, k, HOPPER)
+    specs = space.specs(layer)
+    assert_all_pass([Case(layer, specs[pick % len(specs)])])
