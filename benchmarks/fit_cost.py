@@ -13,12 +13,12 @@ import torch
 
 from kgen.formats import Format
 from kgen.kernels.mainloops import MAINLOOPS, Spec, parse_tiling
-from kgen.kernels.problem import Layer
+from kgen.kernels.problem import Problem
 from kgen.kernels.space import TYPICAL_SMS
 from kgen.select import cost
 
-Problem = tuple[Layer, int, bool]
-Times = dict[Problem, dict[Spec, float]]
+Point = tuple[Problem, int, bool]
+Times = dict[Point, dict[Spec, float]]
 
 _DOUBT = 0.04  # kernels whose estimates differ by this share count as picked with odds of e to 1
 
@@ -31,9 +31,9 @@ def read(paths: list[Path]) -> Times:
         if not microseconds or not (found := re.fullmatch(r"(\w+) ([a-z0-9]+)_([\dx]+)( floats)?", key)):
             continue
         *stack, n, k = map(int, found[3].split("x"))
-        layer = Layer(Format(found[2]), n, k, found[1], experts=sum(stack))
-        if spec := parse_tiling(layer, tiling):
-            times[layer, m, bool(found[4])][spec] = microseconds
+        problem = Problem(Format(found[2]), n, k, found[1], experts=sum(stack))
+        if spec := parse_tiling(problem, tiling):
+            times[problem, m, bool(found[4])][spec] = microseconds
     return times
 
 
@@ -42,12 +42,12 @@ class _Mainloop:
 
     def __init__(self, times: Times, name: str) -> None:
         rows, places = [], []
-        for problem, ((layer, m, floats), known) in enumerate(times.items()):
+        for point, ((problem, m, floats), known) in enumerate(times.items()):
             for spec, microseconds in known.items():
                 if spec.mainloop == name:
-                    resources, steps = cost.counts(spec, m, TYPICAL_SMS[layer.arch])
+                    resources, steps = cost.counts(spec, m, TYPICAL_SMS[problem.arch])
                     rows.append([*resources.values(), *steps.values(), floats * cost.quantizer_time(spec)])
-                    places.append((problem, microseconds, microseconds / min(known.values())))
+                    places.append((point, microseconds, microseconds / min(known.values())))
         self._names, self._sizes = [*resources, *steps], [len(resources), len(steps)]
         self._counts = torch.tensor(rows)
         self.places = torch.tensor(places)
@@ -63,10 +63,10 @@ class _Mainloop:
 
 
 def fit(times: Times) -> dict[str, dict[str, float]]:
-    """First for the times themselves, and then also for the order within each problem."""
+    """First for the times themselves, and then also for the order within each point."""
     mainloops = {name: _Mainloop(times, name) for name in MAINLOOPS}
-    problems, measured, slowness = torch.cat([each.places for each in mainloops.values()]).T
-    problems = problems.long()
+    points, measured, slowness = torch.cat([each.places for each in mainloops.values()]).T
+    points = points.long()
     optimizer = torch.optim.Adam([each.logs for each in mainloops.values()], lr=0.03)
     for step in range(2000):
         optimizer.zero_grad()
@@ -74,7 +74,7 @@ def fit(times: Times) -> dict[str, dict[str, float]]:
         loss = ((errors.square() + 1e-3).sqrt() / slowness).mean()  # errors among the slow ones matter less
         if step >= 800:
             odds = torch.exp(-(errors + slowness.log()) / _DOUBT)
-            chances = odds / torch.zeros(len(times)).index_add(0, problems, odds)[problems]
+            chances = odds / torch.zeros(len(times)).index_add(0, points, odds)[points]
             loss = loss + chances @ slowness.log() / len(times)
         loss.backward()  # type: ignore[no-untyped-call]
         optimizer.step()
@@ -85,8 +85,8 @@ def fit(times: Times) -> dict[str, dict[str, float]]:
 def regret(times: Times) -> float:
     """How much slower the model's pick among the measured kernels is than the fastest of them."""
     ratios = []
-    for (layer, m, _), known in times.items():
-        pick = min(known, key=lambda spec: cost.estimate(spec, m, TYPICAL_SMS[layer.arch]))
+    for (problem, m, _), known in times.items():
+        pick = min(known, key=lambda spec: cost.estimate(spec, m, TYPICAL_SMS[problem.arch]))
         ratios.append(known[pick] / min(known.values()))
     return geometric_mean(ratios)
 
@@ -97,7 +97,7 @@ def main() -> None:
     times = read(parser.parse_args().journals)
     weights = fit(times)
     cost.WEIGHTS_FILE.write_text(json.dumps(weights, indent=1) + "\n")
-    print(f"on these {len(times)} problems its picks take {regret(times):.3f} times the best")
+    print(f"on these {len(times)} points its picks take {regret(times):.3f} times the best")
 
 
 if __name__ == "__main__":

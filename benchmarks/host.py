@@ -20,9 +20,9 @@ import torch
 from suite import LLAMA_8B
 
 import kgen
-from kgen.kernels.space import ANCHORS
+from kgen.kernels.space import M_BUCKETS
 from kgen.runtime.devices import required_gpu
-from kgen.select import dispatch as select
+from kgen.select import dispatch
 
 Bars = Iterator[tuple[str, float, float]]  # what, measured, the most allowed
 DEVICE = "cuda"
@@ -50,8 +50,8 @@ def warm_start(name: str, layers: list[tuple[int, int]]) -> Bars:
     subprocess.run(command, check=True)
     os.environ["KGEN_NO_COMPILE"] = "1"
     for n, k in layers:
-        w, x, out = kgen.quantize(normal(n, k), "w4a16"), normal(ANCHORS[-1], k), normal(ANCHORS[-1], n)
-        total += sum(seconds(partial(kgen.linear, x[:m], w, out=out[:m])) for m in ANCHORS)
+        w, x, out = kgen.quantize(normal(n, k), "w4a16"), normal(M_BUCKETS[-1], k), normal(M_BUCKETS[-1], n)
+        total += sum(seconds(partial(kgen.linear, x[:m], w, out=out[:m])) for m in M_BUCKETS)
     del os.environ["KGEN_NO_COMPILE"]
     count = gpu.load.cache_info().currsize - before
     yield f"warm start, {name}, ms a kernel, over {count}", 1e3 * total / count, 10
@@ -76,7 +76,7 @@ def warm_call() -> Bars:
         # Taken in turns, so that a slow moment of the host falls on all alike.
         rounds = [[seconds(call, 200) for call in calls.values()] for _ in range(25)]
         theirs, *ours = (1e6 * statistics.median(times) for times in zip(*rounds))
-        launches = len(select.kernels_for(kernel.spec, floats=True))
+        launches = len(dispatch.kernels_for(kernel.spec, floats=True))
         for name, us in zip(list(calls)[1:], ours):
             what = f"{name}, {scheme} M={m}, {launches} launches, us (F.linear {theirs:.1f})"
             yield what, us, theirs * (1 + launches) / 2

@@ -1,4 +1,4 @@
-"""Hold the cost model's picks against the tuner's on layers that no table has, and look for cliffs in M.
+"""Hold the cost model's picks against the tuner's on problems that no table has, and look for cliffs in M.
 
 usage: untuned.py TABLE {untuned,later}   (TABLE is from `tune_cases.py TABLE --cases` of the same set)
 """
@@ -13,35 +13,36 @@ from statistics import geometric_mean
 
 import torch
 from suite import SETS, Case
-from tune_cases import layer_of
+from tune_cases import problem_of
 
 from kgen.kernels.mainloops import parse_tiling
-from kgen.kernels.space import ANCHORS
+from kgen.kernels.space import M_BUCKETS
 from kgen.runtime.devices import required_gpu
-from kgen.select import dispatch as select
-from kgen.select import tables
+from kgen.select import dispatch, tables
 from kgen.tuning.bench import Bench
 
 Times = dict[Case, float]
 Bars = Iterator[tuple[str, float, float]]  # what, measured, the most allowed
 
-EDGES = [m + past for m in ANCHORS[:-1] for past in (0, 1)]  # a new kernel or a new row of tiles starts here
+EDGES = [
+    m + past for m in M_BUCKETS[:-1] for past in (0, 1)
+]  # a new kernel or a new row of tiles starts here
 
 
 def measure(table: tables.Table, chosen: list[Case]) -> tuple[Times, Times]:
     """The times of the runtime's picks, and of the table's."""
     picked, tuned, sms = {}, {}, required_gpu("cuda").sm_count
-    for layer, group in groupby(chosen, layer_of):
-        cases, points = list(group), table.get(tables.key_of(layer, False), {})
-        if tables.points(layer, False) or {case.m for case in cases} - set(points):
-            sys.exit(f"FAIL: {layer.label} must be whole in TABLE, and in no table that is in use")
+    for problem, group in groupby(chosen, problem_of):
+        cases, points = list(group), table.get(tables.key_of(problem, False), {})
+        if tables.points(problem, False) or {case.m for case in cases} - set(points):
+            sys.exit(f"FAIL: {problem.label} must be whole in TABLE, and in no table that is in use")
         torch.cuda.empty_cache()
-        bench = Bench(layer)
+        bench = Bench(problem)
         for case in [*cases, *(cases[0]._replace(m=m) for m in EDGES)]:
             bench.prepare(case.m, floats=False)
-            picked[case] = bench.microseconds(select.menu(layer, False).choose(case.m, sms))
+            picked[case] = bench.microseconds(dispatch.dispatch_table(problem, False).choose(case.m, sms))
             if case in cases:
-                best = parse_tiling(layer, points[case.m]) or sys.exit(f"FAIL: no such kernel for {case}")
+                best = parse_tiling(problem, points[case.m]) or sys.exit(f"FAIL: no such kernel for {case}")
                 tuned[case] = bench.microseconds(best)
             print(*case[1:], f"{picked[case]:.2f}", f"{tuned[case]:.2f}" if case in tuned else "", sep=",")
     return picked, tuned

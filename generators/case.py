@@ -10,40 +10,42 @@ from kgen.errors import ArgumentError
 from kgen.formats import Format, changed_options
 from kgen.jit.program import Program
 from kgen.kernels.mainloops import Spec, parse_tiling
-from kgen.kernels.problem import Layer
+from kgen.kernels.problem import Problem
 from kgen.kernels.prologues import gatherer_of, quantizer_of
 from kgen.kernels.render import render
 from kgen.select.dispatch import kernels_for
 
 QUANTIZER, GATHER = "quantizer", "gather"
 
-_LAYER_FIELDS = {each.name: each.default for each in fields(Layer) if each.name not in ("format", "arch")}
+_PROBLEM_FIELDS = {each.name: each.default for each in fields(Problem) if each.name not in ("format", "arch")}
 
 
 @dataclass(frozen=True)
 class Case:
-    layer: Layer
-    spec: Spec | None  # None stands for the kernel that quantizes or gathers the layer's activations
+    problem: Problem
+    spec: Spec | None  # None stands for the kernel that quantizes or gathers the problem's activations
 
     @property
     def mainloop(self) -> str:
-        return self.spec.mainloop if self.spec else QUANTIZER if self.layer.preparation else GATHER
+        return self.spec.mainloop if self.spec else QUANTIZER if self.problem.preparation else GATHER
 
     def programs(self) -> list[Program]:
         """What a check launches. The kernel under test comes last."""
-        first = quantizer_of(self.layer) or gatherer_of(self.layer)
+        first = quantizer_of(self.problem) or gatherer_of(self.problem)
         kernels = kernels_for(self.spec, floats=False) if self.spec else [first]
         return [render(kernel) for kernel in kernels if kernel]
 
     def __str__(self) -> str:
-        layer = self.layer
-        changed = {name: getattr(layer, name) for name in _LAYER_FIELDS}
-        changed = {name: value for name, value in changed.items() if value != _LAYER_FIELDS[name]}
+        problem = self.problem
+        changed = {name: getattr(problem, name) for name in _PROBLEM_FIELDS}
+        changed = {name: value for name, value in changed.items() if value != _PROBLEM_FIELDS[name]}
         words = (
             f"{name}={value}".replace(" ", "")
-            for name, value in (changed_options(layer.format) | changed).items()
+            for name, value in (changed_options(problem.format) | changed).items()
         )
-        return f"{layer.format.scheme} {' '.join(words)}: {self.spec.tiling if self.spec else self.mainloop}"
+        return (
+            f"{problem.format.scheme} {' '.join(words)}: {self.spec.tiling if self.spec else self.mainloop}"
+        )
 
 
 def _literal(text: str) -> Any:
@@ -56,11 +58,13 @@ def parse_case(text: str, arch: str) -> Case:
         described, tiling = (part.strip() for part in text.split(":"))
         scheme, *words = described.split()
         values = {name: _literal(value) for name, value in (word.split("=") for word in words)}
-        shape = {name: values.pop(name) for name in _LAYER_FIELDS if name in values}
-        layer = Layer(Format(scheme, **values), arch=arch, **shape)
+        shape = {name: values.pop(name) for name in _PROBLEM_FIELDS if name in values}
+        problem = Problem(Format(scheme, **values), arch=arch, **shape)
     except (SyntaxError, TypeError, ValueError) as error:
         raise ArgumentError(f"a case must be a line as --list prints it; got {text!r}: {error}") from error
-    spec = parse_tiling(layer, tiling)
-    if not spec and not (tiling == Case(layer, None).mainloop and (layer.preparation or gatherer_of(layer))):
+    spec = parse_tiling(problem, tiling)
+    if not spec and not (
+        tiling == Case(problem, None).mainloop and (problem.preparation or gatherer_of(problem))
+    ):
         raise ArgumentError(f"{described} has no kernel {tiling!r} on {arch}")
-    return Case(layer, spec)
+    return Case(problem, spec)

@@ -15,10 +15,10 @@ from generators.trial import Trial
 from kgen import Weight, quantize_activation
 from kgen.activation import Activation
 from kgen.formats import hadamard_size, round_up
-from kgen.formats.plain import PlainLayer
+from kgen.formats.plain import PlainWeight
 from kgen.jit.driver import Gpu
 from kgen.kernels.mainloops import Spec
-from kgen.kernels.problem import Layer
+from kgen.kernels.problem import Problem
 from kgen.kernels.prologues import GatherSpec
 from kgen.quant import reference
 from kgen.runtime import prepare
@@ -55,14 +55,14 @@ def _check_gemm(spec: Spec, device: torch.device, seed: int, crowd: bool) -> str
     gpu = required_gpu(device)
     runs = [(Gemm(with_few_sms(gpu), spec), m) for m in token_counts(spec)]
     if crowd:
-        tokens = min(2 * gpu.sm_count * spec.tokens + 3, _CROWD_VALUES // spec.layer.k)
+        tokens = min(2 * gpu.sm_count * spec.tokens + 3, _CROWD_VALUES // spec.problem.k)
         runs.append((Gemm(gpu, spec), tokens))
     trial = Trial(spec, max(m for _, m in runs), Dice(seed, device), device)
-    slack = trial.sums.square().mean().sqrt() * _SLACK.get(spec.layer.operand, 0)
+    slack = trial.sums.square().mean().sqrt() * _SLACK.get(spec.problem.operand, 0)
     for turn, (gemm, m) in enumerate(runs):
         out, expected = trial.run(gemm, m, turn), trial.expected(m, turn)
         y = out.matrix
-        if spec.layer.operand == "i8":
+        if spec.problem.operand == "i8":
             wrong = _differing_bits(y, expected.to(y.dtype))
         else:
             wrong = ~((y - expected).abs() <= slack + expected.abs() * torch.finfo(y.dtype).eps / 2)
@@ -74,7 +74,7 @@ def _check_gemm(spec: Spec, device: torch.device, seed: int, crowd: bool) -> str
     return None
 
 
-def _compare_rotated(got: Activation, x: torch.Tensor, plain: PlainLayer) -> str | None:
+def _compare_rotated(got: Activation, x: torch.Tensor, plain: PlainWeight) -> str | None:
     coding, k = plain.coding, x.shape[1]
     assert coding
     size = hadamard_size(plain.format, k)
@@ -89,41 +89,41 @@ def _compare_rotated(got: Activation, x: torch.Tensor, plain: PlainLayer) -> str
     )
 
 
-def _compare_quantized(got: Activation, x: torch.Tensor, plain: PlainLayer) -> str | None:
+def _compare_quantized(got: Activation, x: torch.Tensor, plain: PlainWeight) -> str | None:
     expected = reference.quantize_activation(x, plain)
     pairs = {"scales": (got.scales, expected.scales), "values": (got.values, expected.values)}
-    problems = (_first_wrong(what, _differing_bits(*pair), *pair) for what, pair in pairs.items())
-    return next(filter(None, problems), None)
+    faults = (_first_wrong(what, _differing_bits(*pair), *pair) for what, pair in pairs.items())
+    return next(filter(None, faults), None)
 
 
-def _check_quantizer(layer: Layer, device: torch.device, seed: int, crowd: bool) -> str | None:
+def _check_quantizer(problem: Problem, device: torch.device, seed: int, crowd: bool) -> str | None:
     dice = Dice(seed, device)
-    plain = random_weights(dice, layer)
+    plain = random_weights(dice, problem)
     compare, plains = _compare_rotated if plain.coding else _compare_quantized, [plain]
-    if layer.preparation == "quantize" and not layer.tokens_grouped:  # small enough for some to saturate
-        plains.append(replace(plain, input_scale=dice.near_one(1) / (64 if layer.operand == "i8" else 256)))
+    if problem.preparation == "quantize" and not problem.tokens_grouped:  # small enough for some to saturate
+        plains.append(replace(plain, input_scale=dice.near_one(1) / (64 if problem.operand == "i8" else 256)))
     # With more tokens than the card has room for, one block takes all of a token's spans.
     for turn, m in enumerate((1, 2, 5, 601) if crowd else (1, 2, 5)):
-        x = random_tokens(dice, layer, m)
+        x = random_tokens(dice, problem, m)
         x[2:3] = 0
         for plain in plains:
             got = quantize_activation(laid_out(x, gaps=turn % 2 == 1), Weight._from_plain(plain))
-            if problem := compare(got, x, plain):
-                return f"at M = {m}, {problem}"
+            if fault := compare(got, x, plain):
+                return f"at M = {m}, {fault}"
     return None
 
 
-def _check_gather(layer: Layer, device: torch.device, seed: int, crowd: bool) -> str | None:
-    dice, width = Dice(seed, device), round_up(layer.k + layer.k // 4, 8)
+def _check_gather(problem: Problem, device: torch.device, seed: int, crowd: bool) -> str | None:
+    dice, width = Dice(seed, device), round_up(problem.k + problem.k // 4, 8)
     columns = dice.normal(width).argsort().int()
-    columns[columns >= layer.k] = -1
-    gather = prepare.Gatherer(required_gpu(device), GatherSpec(layer.arch, layer.k))
+    columns[columns >= problem.k] = -1
+    gather = prepare.Gatherer(required_gpu(device), GatherSpec(problem.arch, problem.k))
     for turn, m in enumerate((1, 2, 5, 601) if crowd else (1, 2, 5)):
-        x = random_tokens(dice, layer, m)
+        x = random_tokens(dice, problem, m)
         got = gather(laid_out(x, gaps=turn % 2 == 1), columns.data_ptr(), width)
         expected = x[:, columns].masked_fill(columns < 0, 0)
-        if problem := _first_wrong("values", _differing_bits(got, expected), got, expected):
-            return f"at M = {m}, {problem}"
+        if fault := _first_wrong("values", _differing_bits(got, expected), got, expected):
+            return f"at M = {m}, {fault}"
     return None
 
 
@@ -132,7 +132,9 @@ def check(case: Case, device: torch.device | str, seed: int = 0, crowd: bool = F
     device = torch.device(device)
     if case.spec:
         return _check_gemm(case.spec, device, seed, crowd)
-    return (_check_quantizer if case.layer.preparation else _check_gather)(case.layer, device, seed, crowd)
+    return (_check_quantizer if case.problem.preparation else _check_gather)(
+        case.problem, device, seed, crowd
+    )
 
 
 def emulating(arch: str, seed: int) -> AbstractContextManager[Any]:
@@ -155,7 +157,7 @@ class Checker:
         from tests.emulator import KernelFault
 
         try:
-            with emulating(case.layer.arch, self.seed):
+            with emulating(case.problem.arch, self.seed):
                 return check(case, "cpu", self.seed)
         except KernelFault as fault:  # unlike a GPU's, this leaves the worker usable
             return str(fault)

@@ -138,11 +138,11 @@ def _check(
 
 def _report(outcomes: Iterator[tuple[Case, str | None]], repeat: list[str]) -> bool:
     passed = failed = 0
-    for case, problem in outcomes:
-        passed, failed = passed + (not problem), failed + bool(problem)
-        if problem:
+    for case, fault in outcomes:
+        passed, failed = passed + (not fault), failed + bool(fault)
+        if fault:
             command = shlex.join(["python", "-m", "generators", *repeat, "--case", str(case)])
-            print(f"FAILED: {problem}\n  {command}", flush=True)
+            print(f"FAILED: {fault}\n  {command}", flush=True)
     print(f"{passed} passed, {failed} failed")
     return passed > 0 and not failed
 

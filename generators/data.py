@@ -7,8 +7,8 @@ from dataclasses import replace
 import torch
 
 from kgen.formats import FP8_BLOCK, round_up, scheme_of
-from kgen.formats.plain import Coding, PlainLayer, code_dtype, scales_shape
-from kgen.kernels.problem import Layer
+from kgen.formats.plain import Coding, PlainWeight, code_dtype, scales_shape
+from kgen.kernels.problem import Problem
 from kgen.runtime.gemm import TORCH_TYPES
 
 POISON = 0xFF  # a NaN in every float type
@@ -40,7 +40,7 @@ def _coding(dice: Dice, k: int) -> Coding:
     )
 
 
-def _with_float_levels(dice: Dice, plain: PlainLayer) -> PlainLayer:
+def _with_float_levels(dice: Dice, plain: PlainWeight) -> PlainWeight:
     """bfloat16 holds each level times its scale exactly."""
     scheme, shape = plain.format.scheme, plain.scales.shape
     powers = (1 << dice.integers(0, 5, *shape)) / 256
@@ -53,36 +53,36 @@ def _with_float_levels(dice: Dice, plain: PlainLayer) -> PlainLayer:
     return replace(plain, scales=powers * dice.integers(1, 4, *shape), levels=levels)
 
 
-def random_weights(dice: Dice, layer: Layer) -> PlainLayer:
-    format, n, k, count = layer.format, layer.n, layer.k, 1 << layer.format.bits
+def random_weights(dice: Dice, problem: Problem) -> PlainWeight:
+    format, n, k, count = problem.format, problem.n, problem.k, 1 << problem.format.bits
     dtype, shape = code_dtype(format), scales_shape(format, n, k)
     if dtype.is_floating_point:
         codes = (100 * dice.normal(n, k)).clamp(-448, 448).to(dtype)
     else:
         low = -count // 2 if dtype.is_signed else 0
         codes = dice.integers(low, low + count, n, k, dtype=dtype)
-    if layer.scale_rows != FP8_BLOCK:
-        shape = (n, layer.groups)
-    plain = PlainLayer(format, codes, dice.near_one(*shape) / count)
-    if layer.scheme.decoder == "codebook":
+    if problem.scale_rows != FP8_BLOCK:
+        shape = (n, problem.groups)
+    plain = PlainWeight(format, codes, dice.near_one(*shape) / count)
+    if problem.scheme.decoder == "codebook":
         return replace(plain, coding=_coding(dice, k))
-    if layer.scheme.levels:
+    if problem.scheme.levels:
         return _with_float_levels(dice, plain)
-    if not layer.scheme.zero_points:
+    if not problem.scheme.zero_points:
         return plain
     low, high = (count // 2, count // 2 + 1) if format.symmetric else (0, count)
     plain = replace(plain, zeros=dice.integers(low, high, *shape, dtype=torch.int16))
-    if layer.exact:
+    if problem.exact:
         return plain
     # Weights that bfloat16 holds exactly leave a mainloop nothing to round, so the tolerance can be tight.
     significands = dice.integers(1, 256 // count + 1, *shape)
     return replace(plain, scales=significands * (1 << dice.integers(0, 3, *shape)) / 256)
 
 
-def random_tokens(dice: Dice, layer: Layer, m: int) -> torch.Tensor:
+def random_tokens(dice: Dice, problem: Problem, m: int) -> torch.Tensor:
     """Each token, and each run of 128 values in it, has a size of its own."""
-    sizes = dice.near_one(m, layer.k // FP8_BLOCK + 1).repeat_interleave(FP8_BLOCK, 1)[:, : layer.k]
-    return (dice.normal(m, layer.k) * sizes * dice.near_one(m, 1)).to(TORCH_TYPES[layer.dtype])
+    sizes = dice.near_one(m, problem.k // FP8_BLOCK + 1).repeat_interleave(FP8_BLOCK, 1)[:, : problem.k]
+    return (dice.normal(m, problem.k) * sizes * dice.near_one(m, 1)).to(TORCH_TYPES[problem.dtype])
 
 
 class Guarded:

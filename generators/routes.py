@@ -1,4 +1,4 @@
-"""Routings that test a layer of experts: with empty, skewed and ragged ones, and tokens that nobody takes."""
+"""Routings that test a problem of experts: with empty, skewed and ragged ones, and tokens that nobody takes."""
 
 from __future__ import annotations
 
@@ -6,20 +6,20 @@ from itertools import accumulate
 
 import torch
 
-from kgen.kernels.problem import INDEXED_TOKENS, Layer
+from kgen.kernels.problem import INDEXED_TOKENS, Problem
 
 # Each expert's share of the tokens. In the second, the first and the last few are left out.
 _SHARES = ((3, 0, 5, 1, 4), (0, 11, 0, 0, 1), (0, 0, 0, 0, 13), (13, 0, 0, 0, 0), (2, 3, 3, 3, 2))
 
 
-def routed(layer: Layer, m: int, turn: int) -> tuple[torch.Tensor, torch.Tensor]:
+def routed(problem: Problem, m: int, turn: int) -> tuple[torch.Tensor, torch.Tensor]:
     """The kernel's `routes`, and each token's expert, or -1."""
-    shares = [_SHARES[turn % len(_SHARES)][expert % len(_SHARES[0])] for expert in range(layer.experts)]
-    if layer.routing == "indices":
-        owners = ((torch.arange(m) // INDEXED_TOKENS * 3 + turn) % layer.experts).int()
+    shares = [_SHARES[turn % len(_SHARES)][expert % len(_SHARES[0])] for expert in range(problem.experts)]
+    if problem.routing == "indices":
+        owners = ((torch.arange(m) // INDEXED_TOKENS * 3 + turn) % problem.experts).int()
         return owners, owners
-    if layer.routing == "counts":
-        room = m // layer.experts
+    if problem.routing == "counts":
+        room = m // problem.experts
         routes = [min(room, -(-room * share // 4)) for share in shares]
         spans = [(expert * room, expert * room + count) for expert, count in enumerate(routes)]
     else:

@@ -16,20 +16,20 @@ _BAND_TOKENS = 2048  # corner_at, in templates/gemm.cuh, turns a corner here
 
 
 def _resized(spec: Spec, n: int, k: int) -> Spec:
-    layer = spec.layer
-    part_starts = (1, n // 2) if layer.storage == "bitnet" else ()
-    return replace(spec, layer=replace(layer, n=n, k=k, part_starts=part_starts))
+    problem = spec.problem
+    part_starts = (1, n // 2) if problem.storage == "bitnet" else ()
+    return replace(spec, layer=replace(problem, n=n, k=k, part_starts=part_starts))
 
 
 def _channels(spec: Spec, edge: str) -> int:
-    """A layer whose N is a multiple of 8 stays so, since its tilings may rely on that."""
-    unit = 16 if spec.layer.storage == "bitnet" else 1 if spec.layer.n % 8 else 8
+    """A problem whose N is a multiple of 8 stays so, since its tilings may rely on that."""
+    unit = 16 if spec.problem.storage == "bitnet" else 1 if spec.problem.n % 8 else 8
     tile = spec.cluster_channels
     return max(unit, {"under": tile - unit, "at": tile, "over": tile + unit}[edge])
 
 
 def _depth(spec: Spec, edge: str) -> int | None:
-    block = spec.layer.scheme.block_k
+    block = spec.problem.scheme.block_k
     if isinstance(spec, MmaSpec):
         least, step, pipeline = 0, block, spec.depth * spec.warps_k * block
     else:
@@ -40,17 +40,17 @@ def _depth(spec: Spec, edge: str) -> int | None:
     # mma.sync holds all of its tokens' K at once unless that is too much, so its ring needs a K of its own.
     if isinstance(spec, MmaSpec):
         for k in range(3 * pipeline + step + 5, _LONGEST_K, pipeline):
-            if _resized(spec, spec.layer.n, k).stages > 1:  # type: ignore[union-attr]
+            if _resized(spec, spec.problem.n, k).stages > 1:  # type: ignore[union-attr]
                 return k
     return None
 
 
 def shaped(spec: Spec, n_edge: str, k_edge: str) -> Spec | None:
-    """The same tiling on a layer at these edges, if it is legal and not too slow to check."""
+    """The same tiling on a problem at these edges, if it is legal and not too slow to check."""
     k = _depth(spec, k_edge)
     if k is None or k > _LONGEST_K:
         return None
-    if spec.layer.storage in ("rows", "bitnet"):
+    if spec.problem.storage in ("rows", "bitnet"):
         k = round_up(k, 32)
     resized = _resized(spec, _channels(spec, n_edge), k)
     return None if resized.fault() else resized
@@ -60,8 +60,8 @@ def token_counts(spec: Spec) -> list[int]:
     """The largest gives a resident block several tiles, one after another."""
     tile = spec.tokens
     counts = {1, max(1, tile - 1), tile, tile + 1}
-    if spec.layer.k <= 2048:
+    if spec.problem.k <= 2048:
         counts.add(4 * tile + 3)
-    if spec.layer.k <= 64 and tile >= 32:
+    if spec.problem.k <= 64 and tile >= 32:
         counts.add(_BAND_TOKENS + tile + 1)
     return sorted(counts)

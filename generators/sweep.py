@@ -1,6 +1,6 @@
 """Which kernels a sweep holds.
 
-kgen.space offers a thousand or so tilings for each of a scheme's many kinds of layer, at any N and K. A
+kgen.space offers a thousand or so tilings for each of a scheme's many kinds of problem, at any N and K. A
 sweep thins those to a set in which, for each mainloop, every pair of option values still meets.
 """
 
@@ -21,7 +21,7 @@ from kgen.errors import KgenError
 from kgen.formats import SCHEMES, Format
 from kgen.kernels import space
 from kgen.kernels.mainloops import Spec
-from kgen.kernels.problem import FLOAT_BYTES, ROUTINGS, Layer
+from kgen.kernels.problem import FLOAT_BYTES, ROUTINGS, Problem
 from kgen.kernels.prologues import gatherer_of, quantizer_of
 
 Options = dict[str, Any]
@@ -42,37 +42,37 @@ def _formats(scheme: str, hadamard_sizes: Sequence[int | None] = (None,)) -> lis
     return [Format(scheme, **dict(zip(options, values))) for values in product(*options.values())]
 
 
-def _borrowed(layer: Layer) -> Iterator[Layer]:
-    """The forms that the drop-ins give this layer."""
-    format, scheme = layer.format, layer.scheme
+def _borrowed(problem: Problem) -> Iterator[Problem]:
+    """The forms that the drop-ins give this problem."""
+    format, scheme = problem.format, problem.scheme
     if scheme.decoder in ("codebook", "bytes") and format == Format(format.scheme):
-        heights = {layer.scale_rows, 1 if layer.scale_rule == "blocks" else layer.scale_rows}
+        heights = {problem.scale_rows, 1 if problem.scale_rule == "blocks" else problem.scale_rows}
         for storage, scale_rows in product(("rows", "bytes"), sorted(heights)):
-            yield replace(layer, storage=storage, scale_rows=scale_rows)
+            yield replace(problem, storage=storage, scale_rows=scale_rows)
     if format == Format("fp8"):
-        yield from (replace(layer, experts=EXPERTS, routing=routing) for routing in ROUTINGS[1:])
-    if format.scheme == "w2a8" and layer.n % 16 == 0:
-        yield replace(layer, storage="bitnet")
-    if format.options.get("scale_bits") == 32 and layer.out_dtype == "f32":
-        yield replace(layer, exact=True)
+        yield from (replace(problem, experts=EXPERTS, routing=routing) for routing in ROUTINGS[1:])
+    if format.scheme == "w2a8" and problem.n % 16 == 0:
+        yield replace(problem, storage="bitnet")
+    if format.options.get("scale_bits") == 32 and problem.out_dtype == "f32":
+        yield replace(problem, exact=True)
 
 
-def layers(scheme: str, arch: str, shapes: Sequence[tuple[int, int]] = _HOME_SHAPES) -> Iterator[Layer]:
-    """Every kind of layer, in each shape."""
+def problems(scheme: str, arch: str, shapes: Sequence[tuple[int, int]] = _HOME_SHAPES) -> Iterator[Problem]:
+    """Every kind of problem, in each shape."""
     for format, shape, dtype, out_dtype in product(_formats(scheme), shapes, FLOAT_BYTES, FLOAT_BYTES):
         with suppress(KgenError):
-            layer = Layer(format, *shape, arch, dtype, out_dtype)
-            yield from (layer, replace(layer, experts=EXPERTS), *_borrowed(layer))
+            problem = Problem(format, *shape, arch, dtype, out_dtype)
+            yield from (problem, replace(problem, experts=EXPERTS), *_borrowed(problem))
 
 
-def _layer_options(layer: Layer) -> Options:
+def _problem_options(problem: Problem) -> Options:
     return {
-        "scheme": layer.format.scheme,
-        **layer.format.options,
-        "dtype": layer.dtype,
-        "out_dtype": layer.out_dtype,
-        "form": (layer.storage, layer.scale_rows, layer.exact),
-        "schedule": layer.schedule,
+        "scheme": problem.format.scheme,
+        **problem.format.options,
+        "dtype": problem.dtype,
+        "out_dtype": problem.out_dtype,
+        "form": (problem.storage, problem.scale_rows, problem.exact),
+        "schedule": problem.schedule,
     }
 
 
@@ -82,15 +82,15 @@ def features(mainloop: str, options: Options, together: int) -> list[Hashable]:
 
 
 def _tilings(scheme: str, arch: str, seed: int) -> list[Spec]:
-    """Enough for every value of a tiling's to meet every other, and every value of a layer's."""
-    kinds = list(layers(scheme, arch))
+    """Enough for every value of a tiling's to meet every other, and every value of a problem's."""
+    kinds = list(problems(scheme, arch))
     kinds = covering(
-        kinds, lambda kind: features("", _layer_options(kind) | {"at": (kind.n, kind.k)}, 2), seed
+        kinds, lambda kind: features("", _problem_options(kind) | {"at": (kind.n, kind.k)}, 2), seed
     )
     chosen: list[Spec] = []
     homes: dict[str, list[Spec]] = {}
-    for number, layer in enumerate(kinds):
-        specs = space.specs(layer)
+    for number, problem in enumerate(kinds):
+        specs = space.specs(problem)
         chosen += covering(specs, lambda spec: features(spec.mainloop, spec.options, 1), seed + number)
         for spec in specs:
             homes.setdefault(spec.tiling, []).append(spec)
@@ -101,12 +101,12 @@ def _tilings(scheme: str, arch: str, seed: int) -> list[Spec]:
 def _quantizers(scheme: str, arch: str) -> Iterator[tuple[Case, Options]]:
     for format, k, dtype in product(_formats(scheme, _HADAMARD_SIZES), _QUANTIZER_KS, FLOAT_BYTES):
         with suppress(KgenError):
-            layer = Layer(format, 1, k, arch, dtype)
-            if quantizer := quantizer_of(layer):
+            problem = Problem(format, 1, k, arch, dtype)
+            if quantizer := quantizer_of(problem):
                 own_format = getattr(quantizer, "format", format)  # several schemes can share one kernel
-                yield Case(layer, None), {"format": own_format, "k": k, "dtype": dtype}
-            elif gatherer_of(layer) and format == Format(scheme):  # one kernel serves every format
-                yield Case(layer, None), {"k": k, "dtype": dtype}
+                yield Case(problem, None), {"format": own_format, "k": k, "dtype": dtype}
+            elif gatherer_of(problem) and format == Format(scheme):  # one kernel serves every format
+                yield Case(problem, None), {"k": k, "dtype": dtype}
 
 
 @cache
@@ -116,8 +116,8 @@ def _pool(scheme: str, arch: str, seed: int) -> list[tuple[Case, Options]]:
         for turn, k_edge in enumerate(K_EDGES, number):
             n_edge = N_EDGES[turn % len(N_EDGES)]
             if spec := shaped(tiling, n_edge, k_edge):
-                options = _layer_options(spec.layer) | {"n": n_edge, "k": k_edge} | spec.options
-                pool.append((Case(spec.layer, spec), options))
+                options = _problem_options(spec.problem) | {"n": n_edge, "k": k_edge} | spec.options
+                pool.append((Case(spec.problem, spec), options))
     return pool
 
 
@@ -127,7 +127,7 @@ def sample(
     """Cases in which each `together` option values meet. The scheme counts as one more option."""
     pool = [entry for scheme in schemes for entry in _pool(scheme, arch, seed) if keep(entry[0])]
     chosen = covering(pool, lambda entry: features(entry[0].mainloop, entry[1], together), seed)
-    return sorted((case for case, _ in chosen), key=lambda case: (case.layer.format.scheme, case.mainloop))
+    return sorted((case for case, _ in chosen), key=lambda case: (case.problem.format.scheme, case.mainloop))
 
 
 def full(schemes: Sequence[str], arch: str, seed: int = 0, keep: Callable[[Case], bool] = bool) -> list[Case]:

@@ -96,13 +96,13 @@ def _in_workers(
                 busy[-1].give(waiting.popleft(), timeout + _START_SECONDS)
             wait([each.pipe for each in busy], min(each.deadline for each in busy) - time.monotonic())
             for worker in [each for each in busy if each.pipe.poll() or each.deadline <= time.monotonic()]:
-                job, (problem, usable) = worker.job, worker.outcome()
+                job, (fault, usable) = worker.job, worker.outcome()
                 if usable and waiting:
                     worker.give(waiting.popleft(), timeout)
                 else:
                     busy.remove(worker)
                     worker.stop()
-                yield job, problem
+                yield job, fault
     finally:
         for worker in busy:
             worker.stop()

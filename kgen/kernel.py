@@ -13,11 +13,11 @@ from kgen.jit import cache
 from kgen.jit.program import checked_arch
 from kgen.kernels import manifest
 from kgen.kernels.mainloops import Spec
-from kgen.kernels.problem import Layer
+from kgen.kernels.problem import Problem
 from kgen.kernels.render import render
 from kgen.kernels.space import TYPICAL_SMS
 from kgen.runtime.usage import needed
-from kgen.select import dispatch as select
+from kgen.select import dispatch
 
 if TYPE_CHECKING:
     import torch
@@ -28,16 +28,16 @@ if TYPE_CHECKING:
 
 
 class Kernel:
-    """A compiled layer, tuned for one M and right for every M. `kgen.get_kernel` makes one.
+    """A compiled problem, tuned for one M and right for every M. `kgen.get_kernel` makes one.
 
     `spec`, `source` and `cubin` describe the GEMM that runs when x is a float tensor. Under
     torch.compile a call becomes `kgen.linear`'s operator, which chooses the GEMM by M.
     """
 
-    _layer: Layer
+    _problem: Problem
     _m: int
     _gpu: Gpu | None
-    _menus: dict[bool, select.Menu]
+    _dispatch_tables: dict[bool, dispatch.DispatchTable]
     _override: Spec | None
     _spec: Spec
 
@@ -46,11 +46,11 @@ class Kernel:
 
     @classmethod
     @delaying_forks()
-    def _built(cls, layer: Layer, m: int, gpu: Gpu | None, spec: Spec | None) -> Kernel:
+    def _built(cls, problem: Problem, m: int, gpu: Gpu | None, spec: Spec | None) -> Kernel:
         self = object.__new__(cls)
-        self._describe(layer, m, gpu, spec)
-        programs = [render(kernel) for kernel in select.kernels_for(self._spec, floats=True)]
-        with needed(spec or layer):
+        self._describe(problem, m, gpu, spec)
+        programs = [render(kernel) for kernel in dispatch.kernels_for(self._spec, floats=True)]
+        with needed(spec or problem):
             (gpu or cache).compile_ahead(programs)
             for program in programs:
                 (gpu.load if gpu else cache.cubin)(program)
@@ -58,16 +58,16 @@ class Kernel:
             _ = self._call  # made now, because torch.compile cannot trace its making
         return self
 
-    def _describe(self, layer: Layer, m: int, gpu: Gpu | None, spec: Spec | None) -> None:
-        self._layer, self._m, self._gpu, self._override = layer, m, gpu, spec
-        self._menus = {floats: select.menu(layer, floats) for floats in (False, True)}
+    def _describe(self, problem: Problem, m: int, gpu: Gpu | None, spec: Spec | None) -> None:
+        self._problem, self._m, self._gpu, self._override = problem, m, gpu, spec
+        self._dispatch_tables = {floats: dispatch.dispatch_table(problem, floats) for floats in (False, True)}
         self._spec = self._choose(gpu, floats=True)
 
     def _choose(self, gpu: Gpu | None, floats: bool) -> Spec:
         if self._override:
-            return self._override if floats else select.for_quantized_input(self._override)
-        sms = gpu.sm_count if gpu else TYPICAL_SMS[self._layer.arch]
-        return self._menus[floats].choose(self._m, sms)
+            return self._override if floats else dispatch.for_quantized_input(self._override)
+        sms = gpu.sm_count if gpu else TYPICAL_SMS[self._problem.arch]
+        return self._dispatch_tables[floats].choose(self._m, sms)
 
     @property
     def spec(self) -> Spec:
@@ -82,25 +82,25 @@ class Kernel:
         return cache.cubin(render(self._spec), self._gpu.driver_version if self._gpu else None)
 
     def __repr__(self) -> str:
-        return f"Kernel({self._spec.name}, {self._layer.arch})"
+        return f"Kernel({self._spec.name}, {self._problem.arch})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Kernel:
         return self  # it never changes
 
     def __getstate__(self) -> dict[str, Any]:
         """What was asked for, as a manifest has it. Nothing of the card is kept."""
-        return {"request": manifest.line_of(self._override or self._layer), "m": self._m}
+        return {"request": manifest.line_of(self._override or self._problem), "m": self._m}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "request" not in state:  # the first release pickled its attributes
             state = {"request": manifest.line_of(state["_override"] or state["_layer"]), "m": state["_m"]}
         need = manifest.need_of(state["request"])
-        layer, spec = (need.layer, need) if isinstance(need, Spec) else (cast(Layer, need), None)
-        self._describe(layer, state["m"], None, spec)
+        problem, spec = (need.problem, need) if isinstance(need, Spec) else (cast(Problem, need), None)
+        self._describe(problem, state["m"], None, spec)
 
     @cached_property
     def _call(self) -> Any:
-        return import_module("kgen.ops.products").PinnedCall(self._layer, self._choose).run
+        return import_module("kgen.ops.products").PinnedCall(self._problem, self._choose).run
 
     def __call__(
         self,
@@ -142,21 +142,21 @@ def get_kernel(
         if arch is not None and checked_arch(arch) != gpu.arch:
             raise ArgumentError(f"arch must be {gpu.arch}, as device {device} is; got {arch}")
         arch = gpu.arch
-    layer = Layer(
+    problem = Problem(
         format, n, k, checked_arch(arch), str(dtype), str(dtype if out_dtype is None else out_dtype)
     )
     if spec is not None:
-        _check_spec(spec, layer)
-    return _memoized(layer, m, gpu, spec)
+        _check_spec(spec, problem)
+    return _memoized(problem, m, gpu, spec)
 
 
-def _check_spec(spec: object, layer: Layer) -> None:
+def _check_spec(spec: object, problem: Problem) -> None:
     if not isinstance(spec, Spec):
         raise ArgumentTypeError(
             f"spec must be a Kernel's spec, or a variant of one; got {type(spec).__name__}"
         )
-    if spec.layer != layer:
-        raise ArgumentError(f"spec must be for {layer}; got one for {spec.layer}")
+    if spec.problem != problem:
+        raise ArgumentError(f"spec must be for {problem}; got one for {spec.problem}")
     if not all(isinstance(value, int) for value in spec.options.values()):
         raise ArgumentTypeError(f"spec's options must be integers; got {spec.options}")
     if fault := spec.fault():

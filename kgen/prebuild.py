@@ -15,16 +15,16 @@ from kgen.commands import exit_status
 from kgen.commands.model_config import ModelConfig, Packed, Shapes
 from kgen.errors import ArgumentError
 from kgen.formats import MAX_M, checked_size
-from kgen.formats.spelling import layer_of, parse_format, parse_shape
+from kgen.formats.spelling import parse_format, parse_shape, problem_of
 from kgen.jit import jobs, probe
 from kgen.jit.program import ARCHITECTURES, Program, arch_for, checked_arch
 from kgen.kernels import manifest
 from kgen.kernels.mainloops import Spec
 from kgen.kernels.manifest import Need
-from kgen.kernels.problem import Layer
+from kgen.kernels.problem import Problem
 from kgen.kernels.prologues import GatherSpec
 from kgen.kernels.render import Renderable, render
-from kgen.select import dispatch as select
+from kgen.select import dispatch
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -62,7 +62,7 @@ def _check_combination(args: argparse.Namespace) -> None:
         raise ArgumentError("--shape needs --scheme")
 
 
-def _layers(args: argparse.Namespace, archs: Sequence[str]) -> Iterator[Need]:
+def _problems(args: argparse.Namespace, archs: Sequence[str]) -> Iterator[Need]:
     formats, shapes = list(map(parse_format, args.scheme)), list(map(parse_shape, args.shape))
     tp = 1 if args.tp is None else checked_size("--tp", args.tp, 1, 1 << 16)
     models = [ModelConfig.read(Path(os.path.expanduser(path))) for path in args.model]
@@ -73,15 +73,15 @@ def _layers(args: argparse.Namespace, archs: Sequence[str]) -> Iterator[Need]:
     def of_weights(weights: list[Packed], usual_dtype: str, row_parallel: Shapes) -> Iterator[Need]:
         for arch, weight, dtype in product(archs, weights, args.dtype or [usual_dtype]):
             *others, k = weight.shape
-            yield (layer := layer_of(weight.format, (*others, weight.gemm_k), arch, dtype.lower()))
+            yield (problem := problem_of(weight.format, (*others, weight.gemm_k), arch, dtype.lower()))
             if weight.shape in row_parallel:  # whose ranks' products are summed in float32
-                yield replace(layer, out_dtype="f32")
+                yield replace(problem, out_dtype="f32")
             if weight.gemm_k != k:
                 yield GatherSpec(arch, k)
 
     if not models:
         yield from of_weights(in_each_format(shapes), "bfloat16", [])
-    for model in models:  # beside a model, a shape is one more of its layers
+    for model in models:  # beside a model, a shape is one more of its problems
         weights = in_each_format(model.shapes(tp) + shapes) if formats else model.weights(tp, shapes)
         yield from of_weights(weights, model.dtype, model.row_parallel_shapes(tp) if args.tp else [])
 
@@ -89,17 +89,19 @@ def _layers(args: argparse.Namespace, archs: Sequence[str]) -> Iterator[Need]:
 def programs_of(need: Need, max_m: int = MAX_M) -> list[Program]:
     """Everything that the runtime can load for `need`, on any card of its architecture."""
     kernels: list[Renderable]
-    if isinstance(need, Layer) and need.experts:
+    if isinstance(need, Problem) and need.experts:
         max_m = MAX_M  # its M counts each token once for every expert that takes it
     if isinstance(need, Spec):
-        kernels = select.kernels_for(need, True) + select.kernels_for(select.for_quantized_input(need), False)
-    elif not isinstance(need, Layer):
+        kernels = dispatch.kernels_for(need, True) + dispatch.kernels_for(
+            dispatch.for_quantized_input(need), False
+        )
+    elif not isinstance(need, Problem):
         kernels = [need]
     elif not need.borrowed:
-        kernels = select.all_kernels(need, max_m)
-    else:  # a drop-in's layer, whose tokens always arrive quantized
-        specs = select.menu(need, False).up_to(max_m)
-        kernels = [kernel for spec in specs for kernel in select.kernels_for(spec, False)]
+        kernels = dispatch.all_kernels(need, max_m)
+    else:  # a drop-in's problem, whose tokens always arrive quantized
+        specs = dispatch.dispatch_table(need, False).up_to(max_m)
+        kernels = [kernel for spec in specs for kernel in dispatch.kernels_for(spec, False)]
     return list(map(render, dict.fromkeys(kernels)))
 
 
@@ -110,7 +112,7 @@ def _needs(args: argparse.Namespace, machine: probe.Machine) -> list[Need]:
         archs = archs or sorted({arch_for(card.major, card.minor) for card in machine.cards})
         if not archs:
             raise ArgumentError(f"there is no GPU here, so give --arch: {', '.join(ARCHITECTURES)}")
-        needs += _layers(args, archs)
+        needs += _problems(args, archs)
     return list(dict.fromkeys(needs))
 
 
@@ -130,9 +132,9 @@ def _run(args: argparse.Namespace) -> int:
         print(f"{len(programs)} kernels: {cached.count(False)} to compile, {sum(cached)} already in {folder}")
         return 0
     results = jobs.compile_all(programs, cache_dir=folder, jobs=args.jobs, driver_version=driver_version)
-    for layer, floats in product(needs, (False, True)):
-        if isinstance(layer, Layer):
-            select.menu(layer, floats).keep_picks(folder)
+    for problem, floats in product(needs, (False, True)):
+        if isinstance(problem, Problem):
+            dispatch.dispatch_table(problem, floats).keep_picks(folder)
     failures = [result.failure for result in results if result.failure]
     for failure in failures:
         print(f"error: {failure}", file=sys.stderr)

@@ -12,14 +12,14 @@ from pathlib import Path
 
 from kgen.commands import exit_status
 from kgen.formats import MAX_M, checked_size
-from kgen.formats.spelling import layer_of, parse_format, parse_shape
+from kgen.formats.spelling import parse_format, parse_shape, problem_of
 from kgen.kernels.problem import float_name
-from kgen.kernels.space import anchors
+from kgen.kernels.space import m_buckets
 
 
 def _run(args: argparse.Namespace) -> int:
     from kgen.runtime.devices import required_gpu
-    from kgen.tuning.search import problems_for, tune
+    from kgen.tuning.search import points_for, tune
 
     formats, shapes = list(map(parse_format, args.scheme)), list(map(parse_shape, args.shape))
     tokens = [checked_size("--m", m, 1, MAX_M) for m in args.m or ()]
@@ -27,9 +27,11 @@ def _run(args: argparse.Namespace) -> int:
     jobs = None if args.jobs is None else checked_size("--jobs", args.jobs, 1, 4096)
     dtype = float_name("--dtype", args.dtype)
     arch = required_gpu("cuda").arch
-    layers = [layer_of(format, shape, arch, dtype) for format in formats for shape in shapes]
-    problems = [each for layer in layers for m in tokens or anchors(layer) for each in problems_for(layer, m)]
-    return tune(problems, args.table.expanduser(), budget, jobs)
+    problems = [problem_of(format, shape, arch, dtype) for format in formats for shape in shapes]
+    points = [
+        each for problem in problems for m in tokens or m_buckets(problem) for each in points_for(problem, m)
+    ]
+    return tune(points, args.table.expanduser(), budget, jobs)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

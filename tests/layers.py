@@ -9,7 +9,7 @@ from safetensors import safe_open
 
 from kgen import Weight
 from kgen.formats import SCHEMES, Format, as_format, scheme_of
-from kgen.formats.plain import PlainLayer, code_dtype, scales_shape
+from kgen.formats.plain import PlainWeight, code_dtype, scales_shape
 from kgen.quant import reference
 from kgen.quant.coding import checked_coding
 
@@ -47,7 +47,7 @@ def random_layer(format, n, k, seed=0):
         scales = scales if format.scale_bits == 32 else scales.half().float()
     if format.scheme == "w4a4":
         coding = checked_coding(format, k, codes.device)
-    layer = PlainLayer(format, codes.to(dtype), scales, zeros, coding)
+    layer = PlainWeight(format, codes.to(dtype), scales, zeros, coding)
     if format.scheme == "mxfp4":
         return replace(layer, scales=torch.randint(-9, -3, shape, generator=generator).float().exp2())
     if format.scheme == "nvfp4":

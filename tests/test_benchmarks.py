@@ -8,7 +8,7 @@ import pytest
 
 from kgen.compat import deep_gemm
 from kgen.formats import Format
-from kgen.kernels.problem import Layer
+from kgen.kernels.problem import Problem
 from kgen.select import tables
 from tests.layers import normal
 from tests.sandbox import ROOT
@@ -56,7 +56,7 @@ def test_a_call_reads_only_the_experts_that_get_rows(bench):
 
 @pytest.mark.parametrize("cases", ["untuned", "later"])
 def test_no_table_holds_an_untuned_layer(bench, cases):
-    layers = {Layer(Format(case.scheme), case.n, case.k, "sm_90a") for case in bench.suite.SETS[cases]}
+    layers = {Problem(Format(case.scheme), case.n, case.k, "sm_90a") for case in bench.suite.SETS[cases]}
     assert len(layers) == 20
     assert not any(tables.points(layer, False) for layer in layers)
 

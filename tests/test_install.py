@@ -11,9 +11,9 @@ from packaging.version import Version
 from kgen.formats import Format
 from kgen.jit import jobs, nvrtc
 from kgen.jit.program import ARCHITECTURES, capability
-from kgen.kernels.problem import Layer
+from kgen.kernels.problem import Problem
 from kgen.kernels.render import render
-from kgen.select import dispatch as select
+from kgen.select import dispatch
 from tests.sandbox import ROOT, empty_cache, python
 
 BARE = dict.fromkeys(("PATH", "LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH"), "")
@@ -73,8 +73,12 @@ def test_every_family_compiles_from_the_wheel_alone_without_spills(arch, major, 
     for name, value in (BARE | {"KGEN_NVRTC": str(major)}).items():
         monkeypatch.setenv(name, value)
     schemes = ["w4a4", "w2a8", "w8a8", "w3a16", *(["fp8"] if capability(arch) >= 89 else [])]
-    menus = [select.menu(Layer(Format(scheme), 4096, 4096, arch), True) for scheme in schemes]
-    specs = [menu.choose(m, 132) for menu in menus for m in (1, 4096)]
-    results = jobs.compile_all(render(kernel) for spec in specs for kernel in select.kernels_for(spec, True))
+    dispatch_tables = [
+        dispatch.dispatch_table(Problem(Format(scheme), 4096, 4096, arch), True) for scheme in schemes
+    ]
+    specs = [dispatch_table.choose(m, 132) for dispatch_table in dispatch_tables for m in (1, 4096)]
+    results = jobs.compile_all(
+        render(kernel) for spec in specs for kernel in dispatch.kernels_for(spec, True)
+    )
     assert [result.failure for result in results if result.failure] == []
     assert [result.program.name for result in results if result.spill_bytes] == []

@@ -9,7 +9,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import kgen
-from kgen.kernels.problem import Layer
+from kgen.kernels.problem import Problem
 from kgen.runtime.usage import needed
 from tests.layers import normal
 
@@ -59,7 +59,7 @@ def test_recording_reads_each_line_once(tmp_path, monkeypatch):
     monkeypatch.setenv("KGEN_RECORD", str(path := tmp_path / "used.jsonl"))
     before = bytes_read()
     for n in [*range(1, 501)] * 2:
-        with needed(Layer(kgen.Format("w8a8"), n, 64, "sm_80")):
+        with needed(Problem(kgen.Format("w8a8"), n, 64, "sm_80")):
             pass
     assert bytes_read() - before < 5 * path.stat().st_size
     assert [json.loads(line)["n"] for line in path.read_text().splitlines()] == [*range(1, 501)]

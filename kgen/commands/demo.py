@@ -13,7 +13,7 @@ from kgen.errors import ArgumentError
 from kgen.formats import MAX_M, ceil_div, checked_size
 from kgen.formats.spelling import parse_format, parse_shape, spell_format
 from kgen.jit.program import HOPPER
-from kgen.kernels.problem import Layer
+from kgen.kernels.problem import Problem
 
 _COLD_BYTES = 200 << 20  # well past any L2: in a model, other layers have evicted a weight by its next use
 
@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
         raise ArgumentError(f"--shape must be NxK, with no experts; got {args.shape!r}")
     n, k = shape
     m = checked_size("-m", args.m, 1, MAX_M)
-    Layer(format, n, k, HOPPER)  # refuses a wrong size before anything is allocated
+    Problem(format, n, k, HOPPER)  # refuses a wrong size before anything is allocated
     import torch
 
     on_gpu = torch.cuda.is_available()

@@ -13,7 +13,7 @@ from kgen.common.checks import FLOATS, checked_tensor
 from kgen.errors import ArgumentError, ArgumentTypeError
 from kgen.formats import FP8_BLOCK, MAX_K, MAX_M, MAX_N, Format
 from kgen.jit.driver import Gpu, Launch
-from kgen.kernels.problem import Layer, float_name
+from kgen.kernels.problem import Problem, float_name
 from kgen.kernels.render import Renderable, render
 from kgen.runtime import gemm
 from kgen.runtime.usage import needed
@@ -84,7 +84,7 @@ def aligned(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def rows_storage(codes: torch.Tensor, row_bytes: int) -> str:
-    """Which of layer.STORAGES a dense row-major weight is."""
+    """Which of problem.STORAGES a dense row-major weight is."""
     return "bytes" if (codes.data_ptr() | row_bytes) & 15 else "rows"
 
 
@@ -101,7 +101,7 @@ def rows_plan(
     routing: str = "offsets",
 ) -> gemm.Plan:
     out = float_name("the output", out_dtype)
-    layer = Layer(
+    problem = Problem(
         Format(scheme),
         n,
         k,
@@ -112,7 +112,7 @@ def rows_plan(
         experts=experts,
         routing=routing,
     )
-    return gemm.plan(gpu, layer)
+    return gemm.plan(gpu, problem)
 
 
 @lru_cache(maxsize=4096)

@@ -21,7 +21,7 @@ from kgen.compat._fp8_sm_limit import limited_gpu
 from kgen.compat._scale_layouts import checked_scale_rows
 from kgen.errors import ArgumentError, ArgumentTypeError
 from kgen.formats import FP8_BLOCK, MAX_M, Format, ceil_div, checked_experts, checked_size
-from kgen.formats.plain import PlainLayer
+from kgen.formats.plain import PlainWeight
 from kgen.kernels.problem import INDEXED_TOKENS
 from kgen.quant import reference
 from kgen.runtime import arguments
@@ -179,7 +179,7 @@ class _Product(NamedTuple):
 
     def by_reference(self, rows: Any, expert: Any) -> torch.Tensor:
         scales = reference.block_scales(self.w_scales[expert], self.x.shape[-1])
-        layer = PlainLayer(Format("fp8"), self.w[expert], scales)
+        layer = PlainWeight(Format("fp8"), self.w[expert], scales)
         return reference.linear(
             Activation(self.x[rows], self.x_scales[rows], layer.format, self.d.dtype), layer
         )

@@ -13,9 +13,9 @@ from kgen.common.checks import checked_output, checked_tensor
 from kgen.compat import _borrow
 from kgen.errors import ArgumentError
 from kgen.formats import MAX_M, Format, ceil_div, checked_size, round_up
-from kgen.formats.plain import PlainLayer
+from kgen.formats.plain import PlainWeight
 from kgen.jit.driver import Gpu
-from kgen.kernels.compat import AddTermsSpec, RepackGptqSpec, SplitFloatsSpec, gptq_layer
+from kgen.kernels.compat import AddTermsSpec, RepackGptqSpec, SplitFloatsSpec, gptq_problem
 from kgen.quant import reference
 from kgen.runtime import arguments, gemm
 from kgen.runtime.devices import gpu_for
@@ -89,30 +89,32 @@ def _plain(
     mat: torch.Tensor,
     scales: torch.Tensor,
     zeros: torch.Tensor,
-) -> PlainLayer:
+) -> PlainWeight:
     by_group = scales, from_words(zeros, bits, mat.shape[1]).to(torch.int16) + 1
     scales, zeros = (values.repeat_interleave(repeats, 0)[: ceil_div(k, size or k)].T for values in by_group)
     format = Format(f"w{bits}a16", group_size=size, scale_bits=32)
-    return PlainLayer(format, from_words(mat.T, bits, k), scales, zeros)
+    return PlainWeight(format, from_words(mat.T, bits, k), scales, zeros)
 
 
 @lru_cache(maxsize=1024)
 def _plan(gpu: Gpu, bits: int, size: int | None, n: int, k: int, dtype: torch.dtype) -> gemm.Plan:
-    return gemm.plan(gpu, gptq_layer(gpu.arch, bits, size, n, k, "f16" if dtype == torch.float16 else "bf16"))
+    return gemm.plan(
+        gpu, gptq_problem(gpu.arch, bits, size, n, k, "f16" if dtype == torch.float16 else "bf16")
+    )
 
 
 def _repacked(
     plan: gemm.Plan, repeats: int, mat: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor
 ) -> arguments.Weights:
-    layer = plan.layer
-    n, blocks, count = layer.n, layer.blocks, layer.groups
-    codes = mat.new_empty((n, layer.weight_row_bytes), dtype=torch.uint8)
+    problem = plan.problem
+    n, blocks, count = problem.n, problem.blocks, problem.groups
+    codes = mat.new_empty((n, problem.weight_row_bytes), dtype=torch.uint8)
     groups = mat.new_empty((count, round_up(n, 4), 2))
     sources = [field for matrix in (mat, scales, zeros) for field in (matrix.data_ptr(), *matrix.stride())]
     packed = _REPACK.pack(
         *sources, codes.data_ptr(), groups.data_ptr(), n, mat.shape[0], blocks, count, repeats
     )
-    launch = _borrow.helper(plan.gpu, RepackGptqSpec, layer.scheme.bits)
+    launch = _borrow.helper(plan.gpu, RepackGptqSpec, problem.scheme.bits)
     launch(ceil_div(n, RepackGptqSpec.channels) * blocks, 1, packed)
     return arguments.weights(codes, None, groups=groups)
 

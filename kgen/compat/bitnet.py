@@ -13,7 +13,7 @@ from kgen.compat import _borrow
 from kgen.errors import ArgumentError, ArgumentTypeError
 from kgen.formats import Format, checked_size
 from kgen.formats.bitnet_tiles import from_tiles, to_tiles
-from kgen.formats.plain import PlainLayer
+from kgen.formats.plain import PlainWeight
 from kgen.jit.driver import Gpu
 from kgen.kernels import compat as _specs
 from kgen.kernels.problem import float_name
@@ -70,7 +70,7 @@ def bitnet_int8xint2_linear(
 
     gpu = gpu_for(device)
     if gpu is None:
-        layer = PlainLayer(Format("w2a8"), from_tiles(input1), torch.ones(n, dtype=torch.float32))
+        layer = PlainWeight(Format("w2a8"), from_tiles(input1), torch.ones(n, dtype=torch.float32))
         x = Activation(input0, torch.ones(tokens, dtype=torch.float32), layer.format, torch.float32)
         by_row = ws[: len(parts)].float().repeat_interleave(torch.tensor(parts))
         y = (reference.linear(x, layer) / s.float().reshape(*tokens, 1) * by_row).detach()
@@ -81,7 +81,7 @@ def bitnet_int8xint2_linear(
 
 @lru_cache(maxsize=1024)
 def _plan(gpu: Gpu, parts: tuple[int, ...], k: int, out_dtype: torch.dtype) -> gemm.Plan:
-    return gemm.plan(gpu, _specs.bitnet_layer(gpu.arch, parts, k, float_name("ret", out_dtype)))
+    return gemm.plan(gpu, _specs.bitnet_problem(gpu.arch, parts, k, float_name("ret", out_dtype)))
 
 
 def _check_tiles(name: str, n: int, k: int) -> None:

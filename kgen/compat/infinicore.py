@@ -11,7 +11,7 @@ from kgen.common.checks import FLOATS, checked_float_type, checked_tensor
 from kgen.compat import _borrow
 from kgen.errors import ArgumentError
 from kgen.formats import Format
-from kgen.formats.plain import PlainLayer
+from kgen.formats.plain import PlainWeight
 from kgen.jit.driver import Gpu
 from kgen.kernels.problem import float_name
 from kgen.kernels.prologues import QuantizeSpec
@@ -65,7 +65,7 @@ def scaled_mm(
 
     gpu = gpu_for(device)
     if gpu is None:
-        layer = PlainLayer(Format("w8a8"), b.T, scale_b.float().flatten())
+        layer = PlainWeight(Format("w8a8"), b.T, scale_b.float().flatten())
         return reference.linear(Activation(a, scale_a.float(), layer.format, out_dtype), layer, bias)
     codes = b if b.stride() == (1, k) else b.T.contiguous()
     plan = _borrow.rows_plan(gpu, "w8a8", n, k, _borrow.rows_storage(codes, k), out_dtype)

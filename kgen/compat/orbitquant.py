@@ -12,7 +12,7 @@ from kgen.common.checks import FLOATS, check_range, checked_float_type, checked_
 from kgen.compat import _borrow
 from kgen.errors import ArgumentError
 from kgen.formats import MAX_K, MAX_N, Format, checked_size
-from kgen.formats.plain import Coding, PlainLayer
+from kgen.formats.plain import Coding, PlainWeight
 from kgen.jit.driver import Gpu
 from kgen.kernels.problem import float_name
 from kgen.kernels.prologues import RotateSpec
@@ -72,7 +72,7 @@ def matmul_packed_w4a4_int8(
         steps, unused = torch.tensor([weight_step, token_step], dtype=torch.float32), torch.empty(0)
         coding = Coding(torch.stack((weight_codes, activation_codes)), steps, unused, unused, unused)
         codes = reference.from_nibbles(w.view(n, row_bytes), k)
-        layer = PlainLayer(Format("w4a4"), codes, row_norms.float().flatten(), coding=coding)
+        layer = PlainWeight(Format("w4a4"), codes, row_norms.float().flatten(), coding=coding)
         return reference.linear(Activation(x, token_norms.float(), layer.format, output_dtype), layer, bias)
     codebooks = _borrow.aligned(weight_codes), _borrow.aligned(activation_codes)
     plan = _borrow.rows_plan(gpu, "w4a4", n, k, _borrow.rows_storage(w, row_bytes), output_dtype)

@@ -28,7 +28,7 @@ class Coding:
 
 
 @dataclass(frozen=True, eq=False)
-class PlainLayer:
+class PlainWeight:
     format: Format
     codes: torch.Tensor  # [N, K] of `code_dtype`
     scales: torch.Tensor  # float32 of `scales_shape`

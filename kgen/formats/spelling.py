@@ -7,7 +7,7 @@ from typing import Any
 
 from kgen.errors import ArgumentError
 from kgen.formats import MAX_EXPERTS, Format, changed_options, checked_size
-from kgen.kernels.problem import Layer
+from kgen.kernels.problem import Problem
 
 Shape = tuple[int, ...]  # (N, K), or (E, N, K)
 
@@ -38,7 +38,7 @@ def parse_shape(text: str) -> Shape:
     raise ArgumentError(f"--shape must be NxK, such as 4096x14336, or ExNxK; got {text!r}")
 
 
-def layer_of(format: Format, shape: Shape, arch: str, dtype: str) -> Layer:
+def problem_of(format: Format, shape: Shape, arch: str, dtype: str) -> Problem:
     *experts, n, k = shape
     count = checked_size("E", experts[0], 1, MAX_EXPERTS) if experts else 0
-    return Layer(format, n, k, arch, dtype, dtype, experts=count)
+    return Problem(format, n, k, arch, dtype, dtype, experts=count)

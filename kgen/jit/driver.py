@@ -1,4 +1,4 @@
-"""The CUDA driver: loading cubins, describing tensors to the copy engine, and launching."""
+"""The CUDA driver: loading cubins, describing tensors to TMA, and launching."""
 
 from __future__ import annotations
 

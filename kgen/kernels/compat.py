@@ -1,4 +1,4 @@
-"""The layers behind the drop-ins, and the small kernels that only they need. None of this needs torch."""
+"""The problems behind the drop-ins, and the small kernels that only they need. None of this needs torch."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ from itertools import accumulate
 from typing import ClassVar
 
 from kgen.formats import SCHEMES, Format
-from kgen.kernels.problem import Layer
+from kgen.kernels.problem import Problem
 from kgen.kernels.prologues import Helper
 
-# BitNet's kernel splits these fused layers' rows into this many equal parts.
+# BitNet's kernel splits these fused problems' rows into this many equal parts.
 _BITNET_PARTS = {(3840, 2560): 3, (13824, 2560): 2, (20480, 3200): 2, (4800, 3200): 6}
 
 
@@ -19,14 +19,16 @@ def bitnet_parts(n: int, k: int) -> tuple[int, ...]:
     return (n // count,) * count
 
 
-def bitnet_layer(arch: str, parts: tuple[int, ...], k: int, out_dtype: str = "bf16") -> Layer:
+def bitnet_problem(arch: str, parts: tuple[int, ...], k: int, out_dtype: str = "bf16") -> Problem:
     *starts, n = accumulate(parts)
-    return Layer(Format("w2a8"), n, k, arch, out_dtype=out_dtype, storage="bitnet", part_starts=tuple(starts))
+    return Problem(
+        Format("w2a8"), n, k, arch, out_dtype=out_dtype, storage="bitnet", part_starts=tuple(starts)
+    )
 
 
-def gptq_layer(arch: str, bits: int, group_size: int | None, n: int, k: int, dtype: str) -> Layer:
+def gptq_problem(arch: str, bits: int, group_size: int | None, n: int, k: int, dtype: str) -> Problem:
     format = Format(f"w{bits}a16", group_size=group_size, scale_bits=32)
-    return Layer(format, n, k, arch, dtype, "f32", exact=True)
+    return Problem(format, n, k, arch, dtype, "f32", exact=True)
 
 
 @dataclass(frozen=True)
@@ -71,8 +73,8 @@ class CastTilesSpec(Helper):
     shared_bytes: ClassVar = threads // 32 * 128 * 4
 
     @property
-    def layer(self) -> Layer:
-        return Layer(Format("fp8", ue8m0=self.ue8m0), 1, self.k, self.arch, self.dtype)
+    def problem(self) -> Problem:
+        return Problem(Format("fp8", ue8m0=self.ue8m0), 1, self.k, self.arch, self.dtype)
 
     @property
     def name(self) -> str:

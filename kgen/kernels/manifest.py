@@ -21,24 +21,24 @@ from kgen.formats import MAX_N, Format, checked_size
 from kgen.formats.spelling import parse_format, spell_format
 from kgen.jit.program import checked_arch
 from kgen.kernels.mainloops import Spec, parse_tiling
-from kgen.kernels.problem import FLOAT_BYTES, Layer
+from kgen.kernels.problem import FLOAT_BYTES, Problem
 from kgen.kernels.prologues import Helper
 from kgen.kernels.render import Renderable, render
 
 VERSION = 1
 
-# A layer, for all of its kernels; one GEMM that its caller chose; or one kernel that is not a GEMM.
-Need = Layer | Renderable
+# A problem, for all of its kernels; one GEMM that its caller chose; or one kernel that is not a GEMM.
+Need = Problem | Renderable
 
 _TYPE_NAMES = (*FLOAT_BYTES, "int", "i64")  # the only text that a helper's fields may bring to a template
 
 
 def line_of(need: Need) -> str:
     line: dict[str, Any] = {"version": VERSION}
-    if isinstance(need, Layer):
+    if isinstance(need, Problem):
         line |= _fields_of(need)
     elif isinstance(need, Spec):
-        line |= _fields_of(need.layer) | {"tiling": need.tiling}
+        line |= _fields_of(need.problem) | {"tiling": need.tiling}
     else:
         line |= {"kernel": _kind(need)} | _fields_of(need)
     return json.dumps(line)
@@ -111,10 +111,10 @@ def _need(line: dict[str, Any], arch: str) -> Need:
     if "kernel" in line:
         return _helper(str(line["kernel"]), given)
     given.setdefault("out_dtype", given.get("dtype", "bf16"))
-    layer = Layer(**_arguments(Layer, given))
+    problem = Problem(**_arguments(Problem, given))
     if "tiling" not in line:
-        return layer
-    if spec := parse_tiling(layer, str(line["tiling"])):
+        return problem
+    if spec := parse_tiling(problem, str(line["tiling"])):
         return spec
     raise ArgumentError(f"this layer has no tiling {line['tiling']!r} on {arch}")
 

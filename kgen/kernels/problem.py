@@ -1,4 +1,4 @@
-"""A layer: everything about a GEMM that is compiled in, apart from how it is tiled."""
+"""A problem: everything about a GEMM that is compiled in, apart from how it is tiled."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def float_name(argument: str, dtype: object) -> str:
 
 
 @dataclass(frozen=True)
-class Layer:
+class Problem:
     format: Format
     n: int
     k: int
@@ -116,7 +116,7 @@ class Layer:
 
     @cached_property
     def preparation(self) -> str | None:
-        """The last step between a layer's input and operand B, which a GEMM may take on itself."""
+        """The last step between a problem's input and operand B, which a GEMM may take on itself."""
         return {"codebook": "expand", "float": None}.get(self.scheme.activation, "quantize")
 
     # The weights in memory.

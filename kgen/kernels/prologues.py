@@ -1,4 +1,4 @@
-"""Specs of the kernels that turn a layer's input into its operands."""
+"""Specs of the kernels that turn a problem's input into its operands."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from kgen.formats import Format, ceil_div, hadamard_size
-from kgen.kernels.problem import FLOAT_BYTES, Layer
+from kgen.kernels.problem import FLOAT_BYTES, Problem
 
 
 def _power_of_two_from(size: int) -> int:
@@ -34,20 +34,20 @@ class QuantizeSpec(Helper):
     template: ClassVar = "prologues/quantize.cu"
 
     @classmethod
-    def of(cls, layer: Layer) -> QuantizeSpec:
+    def of(cls, problem: Problem) -> QuantizeSpec:
         """Schemes that differ only in their weights share a kernel."""
-        if layer.operand == "i8":
-            return cls(layer.arch, Format("w8a8"), layer.k, layer.dtype)
-        format = Format("fp8", activation_scale=layer.format.activation_scale, ue8m0=layer.format.ue8m0)
-        return cls(layer.arch, format, layer.k, layer.dtype)
+        if problem.operand == "i8":
+            return cls(problem.arch, Format("w8a8"), problem.k, problem.dtype)
+        format = Format("fp8", activation_scale=problem.format.activation_scale, ue8m0=problem.format.ue8m0)
+        return cls(problem.arch, format, problem.k, problem.dtype)
 
     @property
-    def layer(self) -> Layer:
-        return Layer(self.format, 1, self.k, self.arch, self.dtype)
+    def problem(self) -> Problem:
+        return Problem(self.format, 1, self.k, self.arch, self.dtype)
 
     @property
     def name(self) -> str:
-        return f"kgen_quantize_{self.dtype}_to_{self.layer.operand}_{self.k}"
+        return f"kgen_quantize_{self.dtype}_to_{self.problem.operand}_{self.k}"
 
     @property
     def threads(self) -> int:
@@ -71,8 +71,8 @@ class RotateSpec(Helper):
     resident: ClassVar = 2
 
     @classmethod
-    def of(cls, layer: Layer) -> RotateSpec:
-        return cls(layer.arch, layer.k, hadamard_size(layer.format, layer.k), layer.dtype)
+    def of(cls, problem: Problem) -> RotateSpec:
+        return cls(problem.arch, problem.k, hadamard_size(problem.format, problem.k), problem.dtype)
 
     @property
     def name(self) -> str:
@@ -170,21 +170,21 @@ class PickSpec(Helper):
         return min(256, max(32, _power_of_two_from(ceil_div(self.row_bytes, 64))))
 
 
-def pickers_of(layer: Layer) -> list[PickSpec]:
+def pickers_of(problem: Problem) -> list[PickSpec]:
     """The kernels behind `rows`: for float tokens, and for quantized ones."""
-    if not layer.experts:
+    if not problem.experts:
         return []
-    quantized = {"quantize": [layer.k], "expand": [ceil_div(layer.k, 2)], None: []}[layer.preparation]
-    return [PickSpec(layer.arch, size) for size in (layer.k * FLOAT_BYTES[layer.dtype], *quantized)]
+    quantized = {"quantize": [problem.k], "expand": [ceil_div(problem.k, 2)], None: []}[problem.preparation]
+    return [PickSpec(problem.arch, size) for size in (problem.k * FLOAT_BYTES[problem.dtype], *quantized)]
 
 
-def gatherer_of(layer: Layer) -> GatherSpec | None:
-    """The kernel that goes first if the layer's weight is in act-order."""
-    return GatherSpec(layer.arch, layer.k) if layer.format.options.get("group_size") else None
+def gatherer_of(problem: Problem) -> GatherSpec | None:
+    """The kernel that goes first if the problem's weight is in act-order."""
+    return GatherSpec(problem.arch, problem.k) if problem.format.options.get("group_size") else None
 
 
-def quantizer_of(layer: Layer) -> QuantizeSpec | RotateSpec | None:
+def quantizer_of(problem: Problem) -> QuantizeSpec | RotateSpec | None:
     """The kernel behind `quantize_activation`."""
-    if layer.preparation is None:
+    if problem.preparation is None:
         return None
-    return RotateSpec.of(layer) if layer.preparation == "expand" else QuantizeSpec.of(layer)
+    return RotateSpec.of(problem) if problem.preparation == "expand" else QuantizeSpec.of(problem)

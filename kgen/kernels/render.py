@@ -8,11 +8,11 @@ from typing import Any, Protocol
 import jinja2
 
 from kgen.jit.program import Program, capability
-from kgen.kernels.problem import Layer
+from kgen.kernels.problem import Problem
 
 
 class Renderable(Protocol):
-    """A hashable spec. Its template sees it as `spec`, and its layer, if it has one, as `layer`."""
+    """A hashable spec. Its template sees it as `spec`, and its problem, if it has one, as `problem`."""
 
     @property
     def name(self) -> str: ...
@@ -62,7 +62,7 @@ def _environment() -> jinja2.Environment:
 @lru_cache(maxsize=1024)
 def render(spec: Renderable) -> Program:
     context: dict[str, Any] = {"spec": spec, "capability": capability(spec.arch)}
-    if isinstance(layer := getattr(spec, "layer", None), Layer):
-        context |= {"layer": layer, "scheme": layer.scheme}
+    if isinstance(problem := getattr(spec, "problem", None), Problem):
+        context |= {"problem": problem, "scheme": problem.scheme}
     source = _environment().get_template(spec.template).render(context)
     return Program(spec.name, source, spec.arch, spec.threads, spec.shared_bytes, spec.cluster)

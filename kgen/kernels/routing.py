@@ -7,30 +7,30 @@ from functools import lru_cache
 from statistics import NormalDist
 
 from kgen.formats import ceil_div
-from kgen.kernels.problem import Layer
+from kgen.kernels.problem import Problem
 
 
-def busiest(layer: Layer, m: int) -> int:
+def busiest(problem: Problem, m: int) -> int:
     """The tokens that few experts exceed."""
-    if not layer.ragged:
+    if not problem.ragged:
         return m
-    mean = m / layer.experts
+    mean = m / problem.experts
     return min(m, math.ceil(mean + 2.5 * math.sqrt(mean)))
 
 
-def weights_read(layer: Layer, m: int) -> float:
+def weights_read(problem: Problem, m: int) -> float:
     """The experts that get any token."""
-    return _experts_used(layer.experts, m) if layer.experts else 1
+    return _experts_used(problem.experts, m) if problem.experts else 1
 
 
-def most_token_tiles(layer: Layer, m: int, tokens: int) -> int:
-    if not layer.ragged:
+def most_token_tiles(problem: Problem, m: int, tokens: int) -> int:
+    if not problem.ragged:
         return ceil_div(m, tokens)
-    return min(m, (m + layer.experts * (tokens - 1)) // tokens)
+    return min(m, (m + problem.experts * (tokens - 1)) // tokens)
 
 
-def likely_token_tiles(layer: Layer, m: int, tokens: int) -> int:
-    return _ragged_tiles(layer.experts, m, tokens) if layer.ragged else ceil_div(m, tokens)
+def likely_token_tiles(problem: Problem, m: int, tokens: int) -> int:
+    return _ragged_tiles(problem.experts, m, tokens) if problem.ragged else ceil_div(m, tokens)
 
 
 def _experts_used(experts: int, m: int) -> float:

@@ -14,7 +14,7 @@ from kgen.common.checks import checked_float_type, checked_tensor
 from kgen.errors import ArgumentError, ArgumentTypeError
 from kgen.jit.driver import Gpu
 from kgen.kernels.mainloops import Spec
-from kgen.kernels.problem import Layer
+from kgen.kernels.problem import Problem
 from kgen.ops import tracing
 from kgen.runtime import gemm
 from kgen.runtime.binding import Binding, ExpertBinding, bound
@@ -76,11 +76,11 @@ def quantize_activation(x: torch.Tensor, w: Weight) -> Activation:
 
 
 class PinnedCall:
-    """A Kernel's call: `linear`, held to one layer and to the specializations chosen for one M."""
+    """A Kernel's call: `linear`, held to one problem and to the specializations chosen for one M."""
 
-    def __init__(self, layer: Layer, choose: Callable[[Gpu, bool], Spec]) -> None:
-        self._layer = layer
-        self._dtype, self._out_dtype = gemm.TORCH_TYPES[layer.dtype], gemm.TORCH_TYPES[layer.out_dtype]
+    def __init__(self, problem: Problem, choose: Callable[[Gpu, bool], Spec]) -> None:
+        self._problem = problem
+        self._dtype, self._out_dtype = gemm.TORCH_TYPES[problem.dtype], gemm.TORCH_TYPES[problem.out_dtype]
         self._gemm = cache(lambda gpu, floats: gemm.loaded(gpu, choose(gpu, floats)))
 
     def run(
@@ -95,7 +95,7 @@ class PinnedCall:
             self._check_weight(w)
             return tracing.linear(x, w, bias, out, self._out_dtype)
         binding = bound(w)
-        if binding.checked_for is not self._layer:
+        if binding.checked_for is not self._problem:
             self._check_weight(w)
             self._check_binding(w, binding)
         y = binding.linear(x, w, bias, out, self._out_dtype, self._gemm)
@@ -104,22 +104,22 @@ class PinnedCall:
         return y
 
     def _check_weight(self, w: Weight) -> None:
-        layer = self._layer
+        problem = self._problem
         if not isinstance(w, Weight):
             raise ArgumentTypeError(f"w must be a kgen.Weight; got {type(w).__name__}")
-        if w.format != layer.format:
-            raise ArgumentError(f"w must have this kernel's format, {layer.format}; got {w.format}")
-        if tuple(w.shape) != (layer.n, layer.k):
-            raise ArgumentError(f"w must have shape [{layer.n}, {layer.k}]; got {list(w.shape)}")
+        if w.format != problem.format:
+            raise ArgumentError(f"w must have this kernel's format, {problem.format}; got {w.format}")
+        if tuple(w.shape) != (problem.n, problem.k):
+            raise ArgumentError(f"w must have shape [{problem.n}, {problem.k}]; got {list(w.shape)}")
 
     def _check_binding(self, w: Weight, binding: Binding) -> None:
-        layer = self._layer
-        if binding.gemm_k != layer.k:
+        problem = self._problem
+        if binding.gemm_k != problem.k:
             raise ArgumentError(
                 f"w's uneven groups are padded to K = {binding.gemm_k}, which is not this kernel's: "
                 "use kgen.linear"
             )
-        if binding.gpu is None or binding.gpu.arch != layer.arch:
+        if binding.gpu is None or binding.gpu.arch != problem.arch:
             found = f"{w.device} ({binding.gpu.arch})" if binding.gpu else w.device
-            raise ArgumentError(f"w must be on a CUDA device of {layer.arch}; got {found}")
-        binding.checked_for = layer
+            raise ArgumentError(f"w must be on a CUDA device of {problem.arch}; got {found}")
+        binding.checked_for = problem

@@ -11,7 +11,7 @@ import torch
 from kgen.common.checks import FLOATS, check_finite, checked_matrix, refuse_capture
 from kgen.formats import Format, as_format, checked_experts, hadamard_size, scheme_of
 from kgen.formats.microscales import powers_of_two
-from kgen.formats.plain import PlainLayer, code_dtype, in_groups, row_chunks, temporaries_within
+from kgen.formats.plain import PlainWeight, code_dtype, in_groups, row_chunks, temporaries_within
 from kgen.quant import reference
 from kgen.quant.coding import checked_coding
 from kgen.quant.validation import checked_shape
@@ -33,7 +33,7 @@ def quantize(weight: torch.Tensor, format: str | Format, **options: Any) -> Weig
     return Weight._from_plain(quantize_plain(weight, chosen))
 
 
-def quantize_plain(weight: torch.Tensor, format: Format) -> PlainLayer:
+def quantize_plain(weight: torch.Tensor, format: Format) -> PlainWeight:
     weight = checked_matrix("weight", weight, (*FLOATS, torch.float64), "N, K] or [E, N, K").detach()
     checked_shape("weight", weight)
     refuse_capture("quantize", weight.device)
@@ -55,7 +55,7 @@ def _by_chunks(
     return [codes, *map(torch.cat, zip(*others, strict=True))]
 
 
-def _rotated(weight: torch.Tensor, format: Format) -> PlainLayer:
+def _rotated(weight: torch.Tensor, format: Format) -> PlainWeight:
     coding = checked_coding(format, weight.shape[1], weight.device)
     size = hadamard_size(format, weight.shape[1])
 
@@ -65,10 +65,10 @@ def _rotated(weight: torch.Tensor, format: Format) -> PlainLayer:
         )
 
     codes, norms = _by_chunks(weight, format, quantize_rows)
-    return PlainLayer(format, codes, norms, coding=coding)
+    return PlainWeight(format, codes, norms, coding=coding)
 
 
-def _signed(weight: torch.Tensor, format: Format) -> PlainLayer:
+def _signed(weight: torch.Tensor, format: Format) -> PlainWeight:
     def ternary(rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
         # The least-squares scale, rather than the mean magnitude, keeps a ternary weight as it is.
         sizes = rows.abs()
@@ -82,10 +82,10 @@ def _signed(weight: torch.Tensor, format: Format) -> PlainLayer:
         return (rows / scales[:, None]).round_(), scales
 
     codes, scales = _by_chunks(weight, format, ternary if format.bits == 2 else nearest)
-    return PlainLayer(format, codes, scales)
+    return PlainWeight(format, codes, scales)
 
 
-def _grouped(weight: torch.Tensor, format: Format) -> PlainLayer:
+def _grouped(weight: torch.Tensor, format: Format) -> PlainWeight:
     k, top = weight.shape[1], (1 << format.bits) - 1
 
     def quantize_rows(rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -101,12 +101,12 @@ def _grouped(weight: torch.Tensor, format: Format) -> PlainLayer:
         return codes.flatten(1)[:, :k], scales, zeros.to(torch.int16)
 
     codes, scales, zeros = _by_chunks(weight, format, quantize_rows)
-    return PlainLayer(format, codes, scales, zeros)
+    return PlainWeight(format, codes, scales, zeros)
 
 
 def _nearest_levels(
     weight: torch.Tensor, format: Format, scale_for: Callable[[torch.Tensor], torch.Tensor], gain: float = 1.0
-) -> PlainLayer:
+) -> PlainWeight:
     """`scale_for` turns a group's largest magnitude, after `gain` has multiplied it, into its scale."""
     k, levels = weight.shape[1], scheme_of(format).levels
     ascending = torch.tensor(sorted(set(levels)), dtype=torch.float32, device=weight.device)
@@ -122,15 +122,15 @@ def _nearest_levels(
         return own_codes[places].flatten(1)[:, :k], scales
 
     codes, scales = _by_chunks(weight, format, quantize_rows)
-    return PlainLayer(format, codes, scales)
+    return PlainWeight(format, codes, scales)
 
 
-def _table(weight: torch.Tensor, format: Format) -> PlainLayer:
+def _table(weight: torch.Tensor, format: Format) -> PlainWeight:
     layer = _nearest_levels(weight, format, lambda largest: largest)
     return replace(layer, levels=layer.scales.new_tensor(scheme_of(format).levels))
 
 
-def _mxfp4(weight: torch.Tensor, format: Format) -> PlainLayer:
+def _mxfp4(weight: torch.Tensor, format: Format) -> PlainWeight:
     def scale_for(largest: torch.Tensor) -> torch.Tensor:
         # Up to 7 times the scale, clipping to 6 costs no more than rounding with twice the scale would.
         exponents = (largest.view(torch.int32) + (1 << 21) >> 23) - 2
@@ -139,7 +139,7 @@ def _mxfp4(weight: torch.Tensor, format: Format) -> PlainLayer:
     return _nearest_levels(weight, format, scale_for)
 
 
-def _nvfp4(weight: torch.Tensor, format: Format) -> PlainLayer:
+def _nvfp4(weight: torch.Tensor, format: Format) -> PlainWeight:
     largest = torch.stack(torch.aminmax(weight)).abs().amax().float()
     gain = (6 * 448 / largest).clamp_max(1 / _TINY)
     layer = _nearest_levels(
@@ -148,23 +148,23 @@ def _nvfp4(weight: torch.Tensor, format: Format) -> PlainLayer:
     return replace(layer, global_scale=gain.repeat(len(weight)))
 
 
-def _e4m3(weight: torch.Tensor, format: Format) -> PlainLayer:
+def _e4m3(weight: torch.Tensor, format: Format) -> PlainWeight:
     if format.weight_scale == "block":
         codes, scales = _by_chunks(
             weight, format, lambda rows: reference.quantize_e4m3_blocks(rows, format.ue8m0)
         )
-        return PlainLayer(format, codes, scales)
+        return PlainWeight(format, codes, scales)
     if format.weight_scale == "row":
         k = weight.shape[1]
         codes, scales = _by_chunks(
             weight, format, lambda rows: reference.quantize_e4m3(rows, k, format.ue8m0)
         )
-        return PlainLayer(format, codes, scales.flatten())
+        return PlainWeight(format, codes, scales.flatten())
     scale = reference.e4m3_scales(
         torch.stack(torch.aminmax(weight)).abs().amax(0, keepdim=True), format.ue8m0
     )
     (codes,) = _by_chunks(weight, format, lambda rows: (reference.to_e4m3(rows, scale),))
-    return PlainLayer(format, codes, scale)
+    return PlainWeight(format, codes, scale)
 
 
 _BY_SCHEME = {

@@ -13,7 +13,7 @@ import torch
 
 from kgen.activation import Activation
 from kgen.formats import FP8_BLOCK, ceil_div, hadamard_size, scheme_of
-from kgen.formats.plain import PlainLayer, in_groups, row_chunks
+from kgen.formats.plain import PlainWeight, in_groups, row_chunks
 from kgen.formats.rotation import hadamard, unrotate
 
 NORM_EPS = 1e-12
@@ -96,7 +96,7 @@ def from_nibbles(values: torch.Tensor, k: int) -> torch.Tensor:
     return torch.stack((values & 15, values >> 4), dim=-1).flatten(-2)[..., :k]
 
 
-def quantize_activation(x: torch.Tensor, layer: PlainLayer) -> Activation:
+def quantize_activation(x: torch.Tensor, layer: PlainWeight) -> Activation:
     format, k = layer.format, x.shape[-1]
     if coding := layer.coding:
         size = hadamard_size(format, k)
@@ -115,7 +115,7 @@ def quantize_activation(x: torch.Tensor, layer: PlainLayer) -> Activation:
 
 def linear(
     x: torch.Tensor | Activation,
-    layer: PlainLayer,
+    layer: PlainWeight,
     bias: torch.Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> torch.Tensor:
@@ -137,7 +137,7 @@ def linear(
 
 def grouped_linear(
     x: torch.Tensor | Activation,
-    expert: Callable[[int], PlainLayer],
+    expert: Callable[[int], PlainWeight],
     offsets: torch.Tensor,
     bias: torch.Tensor | None,
     rows: torch.Tensor | None,
@@ -165,7 +165,7 @@ def _rows_of(tensor: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     return picked
 
 
-def dequantize(layer: PlainLayer) -> torch.Tensor:
+def dequantize(layer: PlainWeight) -> torch.Tensor:
     n, k = layer.codes.shape
     weight = torch.empty((n, k), dtype=torch.float32, device=layer.codes.device)
     for rows in row_chunks(n, k):
@@ -179,7 +179,7 @@ def dequantize(layer: PlainLayer) -> torch.Tensor:
     return weight
 
 
-def _token_operands(x: torch.Tensor | Activation, layer: PlainLayer) -> torch.Tensor:
+def _token_operands(x: torch.Tensor | Activation, layer: PlainWeight) -> torch.Tensor:
     """float64 [..., K]. Integers come unscaled, so that their sums are exact."""
     k = layer.codes.shape[1]
     if isinstance(x, torch.Tensor):
@@ -202,7 +202,7 @@ def block_scales(scales: torch.Tensor, k: int) -> torch.Tensor:
     return (exponents[..., : ceil_div(k, FP8_BLOCK)] << 23).view(torch.float32)
 
 
-def _weight_operands(layer: PlainLayer, rows: slice) -> torch.Tensor:
+def _weight_operands(layer: PlainWeight, rows: slice) -> torch.Tensor:
     """float64 [rows, K]. Where activations are integers, these come unscaled too."""
     format, codes, k = layer.format, layer.codes[rows], layer.codes.shape[1]
     if layer.coding:
@@ -219,7 +219,7 @@ def _weight_operands(layer: PlainLayer, rows: slice) -> torch.Tensor:
     return values * (layer.scales[rows, None] if format.weight_scale == "row" else layer.scales)
 
 
-def _grouped_weights(layer: PlainLayer, rows: slice) -> torch.Tensor:
+def _grouped_weights(layer: PlainWeight, rows: slice) -> torch.Tensor:
     format, codes, k = layer.format, layer.codes[rows], layer.codes.shape[1]
 
     def by_column(by_group: torch.Tensor) -> torch.Tensor:

@@ -9,7 +9,7 @@ import torch
 from kgen.errors import ArgumentError
 from kgen.formats import MAX_K
 from kgen.formats.grouping import gathered_width
-from kgen.formats.plain import PlainLayer
+from kgen.formats.plain import PlainWeight
 
 
 def positions(g_idx: torch.Tensor, size: int) -> tuple[torch.Tensor, int]:
@@ -22,7 +22,7 @@ def positions(g_idx: torch.Tensor, size: int) -> tuple[torch.Tensor, int]:
     return torch.empty_like(places).index_copy_(0, order, places), gathered_width(counts.tolist(), size)
 
 
-def regrouped(layer: PlainLayer, g_idx: torch.Tensor) -> PlainLayer:
+def regrouped(layer: PlainWeight, g_idx: torch.Tensor) -> PlainWeight:
     """The layer whose column k has scale and zero point `g_idx[k]`, in the one form that others may assume.
 
     In it no group is empty or wider than group_size, and `g_idx` is None if it would say nothing.

@@ -11,14 +11,14 @@ import torch
 from kgen.errors import ArgumentError
 from kgen.formats import FP8_BLOCK, Format, as_format, ceil_div, scheme_of
 from kgen.formats.grouping import fitting_format
-from kgen.formats.plain import PlainLayer
+from kgen.formats.plain import PlainWeight
 from kgen.quant.regrouping import regrouped
 
 _BY_ROW = ("zeros", "global_scale")
 _SHARED = {"g_idx": "act-order", "input_scale": "static input scale", "levels": "table"}
 
 
-def cut_rows(layer: PlainLayer, start: int, stop: int) -> PlainLayer:
+def cut_rows(layer: PlainWeight, start: int, stop: int) -> PlainWeight:
     scales, kind = layer.scales[start:stop], layer.format.options.get("weight_scale")
     if kind == "block":
         scales = layer.scales[_blocks(start, stop)]
@@ -28,7 +28,7 @@ def cut_rows(layer: PlainLayer, start: int, stop: int) -> PlainLayer:
     return replace(layer, codes=layer.codes[start:stop], scales=scales, **parts)
 
 
-def cut_columns(layer: PlainLayer, start: int, stop: int) -> PlainLayer:
+def cut_columns(layer: PlainWeight, start: int, stop: int) -> PlainWeight:
     format, k = layer.format, layer.codes.shape[1]
     if layer.coding and stop - start < k:
         raise ArgumentError(f"dim must not be K's for {format.scheme}, whose rotation mixes all of K")
@@ -56,7 +56,7 @@ def _blocks(start: int, stop: int) -> slice:
     return blocks
 
 
-def join_rows(layers: Sequence[PlainLayer]) -> PlainLayer:
+def join_rows(layers: Sequence[PlainWeight]) -> PlainWeight:
     first = layers[0]
     for index, layer in enumerate(layers):
         _check_joinable(f"weights[{index}]", layer, first, last=index == len(layers) - 1)
@@ -76,7 +76,7 @@ def join_rows(layers: Sequence[PlainLayer]) -> PlainLayer:
     return replace(first, format=format, codes=codes, scales=torch.cat(scales), **parts)
 
 
-def widened(layer: PlainLayer) -> PlainLayer:
+def widened(layer: PlainWeight) -> PlainWeight:
     """The same values with scales in their most general form, which layers that differ in that can share."""
     if layer.format.options.get("weight_scale") == "tensor":
         by_row = layer.scales.expand(len(layer.codes))
@@ -84,7 +84,7 @@ def widened(layer: PlainLayer) -> PlainLayer:
     return replace(layer, format=_widened(layer.format))
 
 
-def _check_joinable(name: str, layer: PlainLayer, first: PlainLayer, *, last: bool) -> None:
+def _check_joinable(name: str, layer: PlainWeight, first: PlainWeight, *, last: bool) -> None:
     (n, k), device = layer.codes.shape, layer.codes.device
     if _widened(layer.format) != _widened(first.format):
         raise ArgumentError(f"{name} must be {first.format}, as weights[0] is; got {layer.format}")

@@ -1,4 +1,4 @@
-"""Checks a caller's codes, scales and the rest, and makes a PlainLayer of them without rounding."""
+"""Checks a caller's codes, scales and the rest, and makes a PlainWeight of them without rounding."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from kgen.common.checks import FLOATS, INTEGERS, check_finite, check_range, chec
 from kgen.errors import ArgumentError, ArgumentTypeError
 from kgen.formats import MAX_K, MAX_N, Format, as_format, checked_size, scheme_of
 from kgen.formats.microscales import UE8M0, from_bytes, to_bytes
-from kgen.formats.plain import PlainLayer, code_dtype, row_chunks, scales_shape
+from kgen.formats.plain import PlainWeight, code_dtype, row_chunks, scales_shape
 from kgen.quant.coding import checked_coding
 from kgen.quant.regrouping import regrouped
 
@@ -35,7 +35,7 @@ def checked_layer(
     levels: object = None,
     global_scale: object = None,
     **coding: Any,
-) -> PlainLayer:
+) -> PlainWeight:
     codes = _checked_codes(format, codes)
     (n, k), device, scheme = codes.shape, codes.device, scheme_of(format)
     scales, shape = _checked_scales(format, scales, device), scales_shape(format, n, k)
@@ -43,7 +43,7 @@ def checked_layer(
         raise ArgumentError(f"g_idx must be None: {format.scheme} has no groups")
     if g_idx is not None and format.group_size and scales.dim() == 2:
         shape = (n, scales.shape[1] or 1)
-    layer = PlainLayer(format, codes, _as_stored("scales", scales, shape, format, codes).float())
+    layer = PlainWeight(format, codes, _as_stored("scales", scales, shape, format, codes).float())
     check_finite("scales", layer.scales)
     if input_scale is not None:
         layer = replace(layer, input_scale=_checked_input_scale(format, input_scale, device))
@@ -68,7 +68,7 @@ def checked_layer(
     return layer
 
 
-def with_fitting_scale_bits(layer: PlainLayer, *, fixed: bool) -> PlainLayer:
+def with_fitting_scale_bits(layer: PlainWeight, *, fixed: bool) -> PlainWeight:
     """Widens scale_bits=16 to 32 where a scale and its zero point cannot share one word."""
     if layer.zeros is None or layer.format.scale_bits == 32:
         return layer
@@ -122,7 +122,7 @@ def _checked_scales(format: Format, value: object, device: torch.device) -> torc
     return scales
 
 
-def _with_levels(layer: PlainLayer, value: object) -> PlainLayer:
+def _with_levels(layer: PlainWeight, value: object) -> PlainWeight:
     """A power of two moves between levels and scales, so that the largest level is over 1/2, up to 1."""
     if value is None:
         return replace(layer, levels=layer.scales.new_tensor(scheme_of(layer.format).levels))
@@ -136,7 +136,7 @@ def _with_levels(layer: PlainLayer, value: object) -> PlainLayer:
     return replace(layer, levels=levels / power, scales=scales)
 
 
-def _with_global_scale(layer: PlainLayer, value: object) -> PlainLayer:
+def _with_global_scale(layer: PlainWeight, value: object) -> PlainWeight:
     if value is None:
         raise ArgumentError("global_scale must be given for nvfp4; got None")
     if isinstance(value, int | float) and not isinstance(value, bool):
@@ -148,7 +148,7 @@ def _with_global_scale(layer: PlainLayer, value: object) -> PlainLayer:
     return replace(layer, global_scale=by_row.contiguous())
 
 
-def _with_zeros(layer: PlainLayer, value: object) -> PlainLayer:
+def _with_zeros(layer: PlainWeight, value: object) -> PlainWeight:
     format, middle = layer.format, 1 << (layer.format.bits - 1)
     if value is None:
         if not format.symmetric:

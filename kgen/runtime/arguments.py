@@ -45,7 +45,7 @@ def float_scales(address: int, m: int) -> bytes:
 
 
 class Weights(NamedTuple):
-    """A layer's weights for one launch. Whoever makes this keeps the tensors alive until then."""
+    """A problem's weights for one launch. Whoever makes this keeps the tensors alive until then."""
 
     packed: bytes
     address: int
@@ -62,7 +62,7 @@ def weights(
     groups: torch.Tensor | None = None,
     by_expert: bool = False,
 ) -> Weights:
-    """`codes` is contiguous, and aligned as the layer's storage says; codebooks are 16-byte aligned.
+    """`codes` is contiguous, and aligned as the problem's storage says; codebooks are 16-byte aligned.
 
     `codebooks` and `steps` hold the weight's and then the token's, or `steps` is their product.
     """

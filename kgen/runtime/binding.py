@@ -13,7 +13,7 @@ from kgen.common.checks import FLOATS, checked_matrix, checked_output, checked_t
 from kgen.errors import ArgumentError, ArgumentTypeError
 from kgen.formats import MAX_M, Format, hadamard_size, scheme_of
 from kgen.jit.driver import Gpu
-from kgen.kernels.problem import Layer, float_name
+from kgen.kernels.problem import Problem, float_name
 from kgen.kernels.prologues import GatherSpec, QuantizeSpec, RotateSpec
 from kgen.quant import reference
 from kgen.runtime import arguments, gemm, prepare
@@ -41,7 +41,7 @@ class Binding:
 
     def __init__(self, w: Weight, gpu: Gpu | None) -> None:
         self.gpu = gpu
-        self.checked_for: Layer | None = None  # the layer of the last Kernel that accepted this weight
+        self.checked_for: Problem | None = None  # the problem of the last Kernel that accepted this weight
         self._format, self._n, self._k, self._device, self._tensors = (
             w._format,
             w._n,
@@ -143,8 +143,8 @@ class Binding:
 
     def _plan(self, gpu: Gpu, dtype: torch.dtype, out_dtype: torch.dtype) -> gemm.Plan:
         names = float_name("x", dtype), float_name("out_dtype", out_dtype)
-        layer = Layer(self._format, self._n, self.gemm_k, gpu.arch, *names, experts=self._experts)
-        return self._plans.setdefault((dtype, out_dtype), gemm.plan(gpu, layer))
+        problem = Problem(self._format, self._n, self.gemm_k, gpu.arch, *names, experts=self._experts)
+        return self._plans.setdefault((dtype, out_dtype), gemm.plan(gpu, problem))
 
     def _preparer(self, gpu: Gpu, dtype: torch.dtype) -> Prepare:
         return self._preparers.setdefault(
@@ -157,12 +157,15 @@ class Binding:
         return Prepare(lambda x: (gather(x, columns, width), None), gather.first(columns, width))
 
     def _quantizer(self, gpu: Gpu, dtype: torch.dtype) -> Prepare:
-        layer = Layer(self._format, self._n, self._k, gpu.arch, float_name("x", dtype))
-        if layer.preparation == "quantize":
-            quantize, scale = prepare.quantizer(gpu, QuantizeSpec.of(layer)), self._tensors.get("input_scale")
+        problem = Problem(self._format, self._n, self._k, gpu.arch, float_name("x", dtype))
+        if problem.preparation == "quantize":
+            quantize, scale = (
+                prepare.quantizer(gpu, QuantizeSpec.of(problem)),
+                self._tensors.get("input_scale"),
+            )
             address = 0 if scale is None else scale.data_ptr()
             return Prepare(partial(quantize, static_scale=address), quantize.first(address))
-        spec = RotateSpec.of(layer)
+        spec = RotateSpec.of(problem)
         rotate, gain = prepare.rotator(gpu, spec), spec.hadamard**-0.5
         order, signs, edges = (
             self._tensors[name].data_ptr() for name in ("permutation", "signs", "boundaries")

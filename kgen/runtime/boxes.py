@@ -22,12 +22,12 @@ class Boxes:
 
     def for_tokens(self, m: int) -> tuple[int, Maps]:
         """The height of the tokens' short box, and what describes a launch's tensors."""
-        spec, layer, describe = self._spec, self._spec.layer, self._describe
+        spec, problem, describe = self._spec, self._spec.problem, self._describe
         share = spec.tokens // spec.pair
-        short_tokens = busiest(layer, m) % share  # an expert whose last tile is taller takes the whole box
-        weights = layer.n * (layer.experts or 1), layer.weight_row_bytes, layer.weight_row_bytes
-        channels, short_channels, box_bytes = spec.channels, layer.n % spec.channels, spec.box_bytes
-        token_bytes, out_bytes, mapped = layer.operand_row_bytes, 2 * layer.n, spec.out_mapped
+        short_tokens = busiest(problem, m) % share  # an expert whose last tile is taller takes the whole box
+        weights = problem.n * (problem.experts or 1), problem.weight_row_bytes, problem.weight_row_bytes
+        channels, short_channels, box_bytes = spec.channels, problem.n % spec.channels, spec.box_bytes
+        token_bytes, out_bytes, mapped = problem.operand_row_bytes, 2 * problem.n, spec.out_mapped
         piece = (spec.piece_columns, 128) if spec.decodes else (64, 2 * spec.piece_columns)
 
         def maps(w: int, x: int, pitch: int, out: int, out_pitch: int) -> bytes:

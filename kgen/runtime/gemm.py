@@ -12,15 +12,15 @@ from kgen.common.forks import delaying_forks
 from kgen.errors import ArgumentError
 from kgen.formats import MAX_M
 from kgen.jit.driver import Gpu
-from kgen.kernels.mainloops import MmaSpec, Spec, paced
-from kgen.kernels.problem import Layer
+from kgen.kernels.mainloops import MmaSpec, Spec, late_trigger
+from kgen.kernels.problem import Problem
 from kgen.kernels.prologues import ExpandSpec
 from kgen.kernels.render import render
 from kgen.runtime.arguments import NOTHING, Weights, aligned_rows, output_pitch, overlaps, strided
 from kgen.runtime.boxes import Boxes
 from kgen.runtime.prepare import First
 from kgen.runtime.usage import needed
-from kgen.select import dispatch as select
+from kgen.select import dispatch
 
 TORCH_TYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 
@@ -37,21 +37,25 @@ class Gemm:
     """One specialization, loaded on one card. What a launch needs of the spec is read off once."""
 
     def __init__(self, gpu: Gpu, spec: Spec) -> None:
-        layer = spec.layer
+        problem = spec.problem
         self.spec = spec
-        self.takes_floats = select.takes_floats(spec)
-        with needed(layer):
+        self.takes_floats = dispatch.takes_floats(spec)
+        with needed(problem):
             self._launch = gpu.load(render(spec))
-        self._n, self._out_dtype, self._grouped = layer.n, TORCH_TYPES[layer.out_dtype], layer.tokens_grouped
+        self._n, self._out_dtype, self._grouped = (
+            problem.n,
+            TORCH_TYPES[problem.out_dtype],
+            problem.tokens_grouped,
+        )
         self._out_alignment = spec.out_alignment
-        self._operand_bytes = layer.operand_row_bytes
+        self._operand_bytes = problem.operand_row_bytes
         self._sms = gpu.sm_count
         self._launcher = lru_cache(maxsize=256)(self._new_launcher)
         self._boxes = None if isinstance(spec, MmaSpec) else Boxes(gpu, spec)
         self._expand = None
-        if layer.preparation == "expand" and not spec.fused:
-            expand = ExpandSpec(layer.arch, layer.k)
-            with needed(layer):
+        if problem.preparation == "expand" and not spec.fused:
+            expand = ExpandSpec(problem.arch, problem.k)
+            with needed(problem):
                 self._expand = gpu.load(render(expand)), expand.rows
 
     def __call__(
@@ -66,7 +70,7 @@ class Gemm:
     ) -> torch.Tensor:
         """`x` has at least one token. `scales` has its leading dimensions, and then any groups.
 
-        A layer of experts takes contiguous int32 `routes`, and leaves the rows that they omit as they are.
+        A problem of experts takes contiguous int32 `routes`, and leaves the rows that they omit as they are.
         `first` makes the operands and their scales, if x is not those already.
         """
         *tokens, width = x.shape
@@ -114,7 +118,7 @@ class Gemm:
     def _new_launcher(self, m: int, itemsize: int, first: First | None) -> Callable[..., None]:
         """Launches `first`, any expansion and the GEMM. They share one scratch tensor, made like x."""
         blocks = self.spec.grid(m, self._sms)
-        late = paced(self.spec, blocks, self._sms)
+        late = late_trigger(self.spec, blocks, self._sms)
         if blocks > _MAX_BLOCKS:
             raise ArgumentError(f"m must fit {_MAX_BLOCKS} tiles of {self.spec.name}; got {m}")
         gemm, pack, operand_bytes = self._launch, _PARAMS.pack, self._operand_bytes
@@ -157,21 +161,21 @@ loaded = cache(Gemm)
 
 @cache
 def _compile_call(gpu: Gpu, spec: Spec, floats: bool) -> None:
-    gpu.compile_ahead([render(kernel) for kernel in select.kernels_for(spec, floats)])
+    gpu.compile_ahead([render(kernel) for kernel in dispatch.kernels_for(spec, floats)])
 
 
 class Plan:
-    """A layer on one card: finds the GEMM for each M."""
+    """A problem on one card: finds the GEMM for each M."""
 
-    def __init__(self, gpu: Gpu, layer: Layer) -> None:
-        self.gpu, self.layer = gpu, layer
+    def __init__(self, gpu: Gpu, problem: Problem) -> None:
+        self.gpu, self.problem = gpu, problem
         self.gemm = lru_cache(maxsize=256)(self._gemm)
 
     @delaying_forks()
     def _gemm(self, m: int, floats: bool) -> Gemm:
         if m > MAX_M:
             raise ArgumentError(f"x must have at most {MAX_M} tokens; got {m}")
-        spec = select.menu(self.layer, floats).choose(m, self.gpu.sm_count)
+        spec = dispatch.dispatch_table(self.problem, floats).choose(m, self.gpu.sm_count)
         _compile_call(self.gpu, spec, floats)
         return loaded(self.gpu, spec)
 
@@ -189,8 +193,8 @@ class Plan:
         return self.empty(x, out)
 
     def empty(self, x: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
-        shape = (*x.shape[:-1], self.layer.n)
-        return x.new_empty(shape, dtype=TORCH_TYPES[self.layer.out_dtype]) if out is None else out
+        shape = (*x.shape[:-1], self.problem.n)
+        return x.new_empty(shape, dtype=TORCH_TYPES[self.problem.out_dtype]) if out is None else out
 
 
 plan = cache(Plan)

@@ -56,8 +56,8 @@ class Launcher:
 class Quantizer(Launcher):
     def __init__(self, gpu: Gpu, spec: QuantizeSpec) -> None:
         self._k = spec.k
-        self._dtype = torch.int8 if spec.layer.operand == "i8" else torch.float8_e4m3fn
-        self._groups = ceil_div(spec.k, FP8_BLOCK) if spec.layer.tokens_grouped else 0
+        self._dtype = torch.int8 if spec.problem.operand == "i8" else torch.float8_e4m3fn
+        self._groups = ceil_div(spec.k, FP8_BLOCK) if spec.problem.tokens_grouped else 0
         super().__init__(gpu, spec)
 
     def __call__(

@@ -16,7 +16,7 @@ from kgen.errors import CacheMissError
 from kgen.formats.spelling import spell_format
 from kgen.kernels import manifest
 from kgen.kernels.manifest import Need
-from kgen.kernels.problem import Layer
+from kgen.kernels.problem import Problem
 
 _log = logging.getLogger("kgen")
 
@@ -35,8 +35,8 @@ def needed(need: Need) -> Iterator[None]:
 
 def prebuild_command(need: Need) -> str:
     program = "python -m kgen.prebuild"
-    if isinstance(need, Layer):
-        plain = Layer(need.format, need.n, need.k, need.arch, need.dtype, need.dtype, experts=need.experts)
+    if isinstance(need, Problem):
+        plain = Problem(need.format, need.n, need.k, need.arch, need.dtype, need.dtype, experts=need.experts)
         if need == plain:
             shape = f"--shape {need.shape_text} --dtype {need.dtype} --arch {need.arch}"
             return f"{program} --scheme {shlex.quote(spell_format(need.format))} {shape}"

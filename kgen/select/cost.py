@@ -12,7 +12,7 @@ from functools import cache
 from pathlib import Path
 
 from kgen.formats import ceil_div
-from kgen.kernels.mainloops import MmaSpec, Spec, WgmmaRsSpec, WgmmaSsSpec, paced
+from kgen.kernels.mainloops import MmaSpec, Spec, WgmmaRsSpec, WgmmaSsSpec, late_trigger
 from kgen.kernels.routing import busiest, likely_token_tiles, weights_read
 
 WEIGHTS_FILE = Path(__file__).with_name("cost_weights.json")
@@ -36,20 +36,22 @@ _DECODE_INSTRUCTIONS = {
 
 def counts(spec: Spec, m: int, sms: int) -> tuple[Counts, Counts]:
     """The resources that work side by side, and the steps that come on top."""
-    layer, scheme = spec.layer, spec.layer.scheme
+    problem, scheme = spec.problem, spec.problem.scheme
     tokens, channels, resident = spec.tokens, spec.channels, spec.resident
-    rows = min(busiest(layer, m), tokens)
-    blocks = likely_token_tiles(layer, m, tokens) * ceil_div(layer.n, spec.cluster_channels) * spec.cluster
+    rows = min(busiest(problem, m), tokens)
+    blocks = (
+        likely_token_tiles(problem, m, tokens) * ceil_div(problem.n, spec.cluster_channels) * spec.cluster
+    )
     usable = int(sms * _CLUSTER_REACH.get(spec.cluster, 1.0))
     slots, share = usable * resident, ceil_div(blocks, usable)
     waves = ceil_div(blocks, slots)
-    k = layer.blocks * scheme.block_k / spec.split
+    k = problem.blocks * scheme.block_k / spec.split
     row_bytes, weight_bytes = k * scheme.operand_bytes, channels * k * scheme.bits / 8
     token_bytes = rows * row_bytes
     decode = channels * row_bytes / 128 * _DECODE_INSTRUCTIONS[scheme.decoder] / 4 / _CYCLES
     tensor = max(tokens, 8) * channels * row_bytes / 8192 / _CYCLES
-    dram = weights_read(layer, m) * layer.n * layer.weight_row_bytes / 3.1e6
-    pair, late = spec.cluster // spec.split, paced(spec, blocks, sms)
+    dram = weights_read(problem, m) * problem.n * problem.weight_row_bytes / 3.1e6
+    pair, late = spec.cluster // spec.split, late_trigger(spec, blocks, sms)
     resources = {
         "dram": dram,
         "l2": blocks * (weight_bytes + token_bytes / pair) / 6e6,
@@ -66,12 +68,12 @@ def counts(spec: Spec, m: int, sms: int) -> tuple[Counts, Counts]:
         "paced": late * (tensor + decode) * blocks / usable,  # two of its blocks may yet share an SM
         "doubled": (tensor + decode) * (resident > 1 and spec.cluster > 1 and 0.9 * usable < blocks < sms),
         "occupied": min(blocks / slots, 1.0),
-        "split_lines": share * token_bytes / pair / 80e3 * (layer.operand_row_bytes % 128 != 0),
+        "split_lines": share * token_bytes / pair / 80e3 * (problem.operand_row_bytes % 128 != 0),
         "work": share * (tensor + decode),
         "token_traffic": blocks * token_bytes / pair / 6e6,
-        "expansion": float(layer.preparation == "expand" and not spec.fused),
+        "expansion": float(problem.preparation == "expand" and not spec.fused),
         "table": share * 0.2 * bool(scheme.decoder_bytes),
-        "routed_bytes": dram * bool(layer.experts),  # none of them can be read early
+        "routed_bytes": dram * bool(problem.experts),  # none of them can be read early
     }
     if isinstance(spec, MmaSpec):
         _count_mma(spec, rows, waves, share, decode + tensor, resources, steps)
@@ -85,24 +87,24 @@ def counts(spec: Spec, m: int, sms: int) -> tuple[Counts, Counts]:
 def _count_mma(
     spec: MmaSpec, rows: int, waves: int, share: int, work: float, resources: Counts, steps: Counts
 ) -> None:
-    layer = spec.layer
-    rounds = ceil_div(layer.blocks, spec.warps_k)
+    problem = spec.problem
+    rounds = ceil_div(problem.blocks, spec.warps_k)
     laps = ceil_div(rounds, spec.depth)
-    one_warp = work * 4 / spec.warps_n * rounds / layer.blocks
+    one_warp = work * 4 / spec.warps_n * rounds / problem.blocks
     resources["latency"] = waves * laps * 0.6
     resources["one_warp"] = waves * one_warp
-    shared_reads = share * spec.warps_n * layer.blocks * layer.scheme.fields * max(rows, 4) / 2 / _CYCLES
+    shared_reads = share * spec.warps_n * problem.blocks * problem.scheme.fields * max(rows, 4) / 2 / _CYCLES
     resources["shared_reads"] = shared_reads
-    resources["widening"] = share * work * (layer.operand == "e4m3")  # Hopper's mma.sync has no FP8
-    steps["routing"] = waves * bool(layer.experts)
+    resources["widening"] = share * work * (problem.operand == "e4m3")  # Hopper's mma.sync has no FP8
+    steps["routing"] = waves * bool(problem.experts)
     steps["laps"] = waves * (laps - 1) * 0.1
     steps["ring_barriers"] = waves * laps * 0.1 * (spec.stages > 1)
     steps["serial_work"] = waves * one_warp
-    steps["token_wait"] = waves * rows * layer.operand_row_bytes / 80e3 * (spec.stages == 1 and spec.staged)
-    fused = spec.fused if layer.preparation else 0
+    steps["token_wait"] = waves * rows * problem.operand_row_bytes / 80e3 * (spec.stages == 1 and spec.staged)
+    fused = spec.fused if problem.preparation else 0
     steps["own_tokens"] = shared_reads * (spec.fused and not fused)
-    steps["fused"] = waves * bool(fused) * (0.3 + rows * layer.k / spec.threads / 100)
-    steps["fused_work"] = share * (0, rows, max(rows, 8))[fused] * layer.k / 3e4
+    steps["fused"] = waves * bool(fused) * (0.3 + rows * problem.k / spec.threads / 100)
+    steps["fused_work"] = share * (0, rows, max(rows, 8))[fused] * problem.k / 3e4
     steps["reduction"] = share * rows * spec.channels * spec.warps_k / 2e4
 
 
@@ -116,15 +118,15 @@ def _count_wgmma(
     resources: Counts,
     steps: Counts,
 ) -> None:
-    layer = spec.layer
+    problem = spec.problem
     own_steps = ceil_div(spec.steps, spec.split)
-    slabs = own_steps * spec.step_slabs
+    slabs = own_steps * spec.step_atoms
     instructions = 4 * slabs * spec.row_tiles  # wgmmas that one warpgroup issues
     tile = spec.rows * spec.columns / 16384
     stored = tile * rows / spec.tokens
-    promoted = layer.operand == "e4m3"
+    promoted = problem.operand == "e4m3"
     resources["latency"] = waves * own_steps / (spec.weight_stages - 1) * 0.8
-    resources["token_latency"] = waves * slabs / spec.slabs / (spec.token_stages - 1) * 0.5
+    resources["token_latency"] = waves * slabs / spec.stage_atoms / (spec.token_stages - 1) * 0.5
     resources["issue"] = share * instructions * spec.warpgroups * 24 / _CYCLES
     resources["one_warpgroup"] = waves * (
         instructions * 24 / _CYCLES + (decode + tensor * promoted) / spec.warpgroups
@@ -135,7 +137,7 @@ def _count_wgmma(
     steps["promotion"] = share * promoted * (tensor + slabs * spec.row_tiles * 64 / _CYCLES) / 10
     steps["staged_output"] = share * tile * bool(spec.staging)
     steps["narrow_pieces"] = share * tile * bool(spec.staging) * 16 / spec.piece_columns
-    steps["slow_stores"] = share * stored * (spec.split == 1 and (not spec.staging or layer.n % 2))
+    steps["slow_stores"] = share * stored * (spec.split == 1 and (not spec.staging or problem.n % 2))
     steps["gathered_output"] = share * stored * (spec.split > 1)
     steps["staging"] = float(bool(spec.staging))
     steps["split"] = waves * (spec.split > 1) * 0.5
@@ -145,7 +147,7 @@ def _count_wgmma(
 
 def quantizer_time(spec: Spec) -> float:
     """The launch that float input needs first. It is not fitted, so that it favours no mainloop."""
-    return 1.0 if spec.layer.preparation == "quantize" and not spec.fused else 0.0
+    return 1.0 if spec.problem.preparation == "quantize" and not spec.fused else 0.0
 
 
 @cache

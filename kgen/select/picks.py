@@ -1,6 +1,6 @@
 """The cost model's picks, kept in the cache: ranking candidates takes longer than loading a kernel.
 
-The body of a layer's sealed file is `{"key": ..., "tilings": {"<M>": <tiling>, ...}}`.
+The body of a problem's sealed file is `{"key": ..., "tilings": {"<M>": <tiling>, ...}}`.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from functools import cache
 from pathlib import Path
 
 from kgen.jit import sealed
-from kgen.kernels.problem import Layer
+from kgen.kernels.problem import Problem
 
 NAME = re.compile(r"[0-9a-f]{40}\.picks")
 
@@ -28,8 +28,8 @@ def _release() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in files if path.is_file())).hexdigest()
 
 
-def key_of(layer: Layer, floats: bool, tuned: Mapping[int, str]) -> str:
-    return sealed.key_of(_release(), repr(layer), floats, sorted(tuned.items()))
+def key_of(problem: Problem, floats: bool, tuned: Mapping[int, str]) -> str:
+    return sealed.key_of(_release(), repr(problem), floats, sorted(tuned.items()))
 
 
 def read(path: Path) -> dict[int, str] | None:

@@ -1,4 +1,4 @@
-"""Tuning tables: the tilings that measured fastest, by layer and token count."""
+"""Tuning tables: the tilings that measured fastest, by problem and token count."""
 
 from __future__ import annotations
 
@@ -14,18 +14,18 @@ from pathlib import Path
 from kgen.common.jsonfile import read_object
 from kgen.errors import ArgumentError
 from kgen.formats import MAX_M
-from kgen.kernels.problem import Layer
+from kgen.kernels.problem import Problem
 
 VERSION = 1
 SHIPPED = Path(__file__).with_name("data")
 
-Table = dict[str, dict[int, str]]  # a layer's key -> M -> tiling
+Table = dict[str, dict[int, str]]  # a problem's key -> M -> tiling
 
 
-def key_of(layer: Layer, floats: bool) -> str:
+def key_of(problem: Problem, floats: bool) -> str:
     """Element types are left out: they do not change which tiling is best."""
-    loader = [] if layer.storage == "packed" else [layer.storage]
-    return " ".join([layer.arch, layer.label, *loader, *(["floats"] if floats else [])])
+    loader = [] if problem.storage == "packed" else [problem.storage]
+    return " ".join([problem.arch, problem.label, *loader, *(["floats"] if floats else [])])
 
 
 def read(path: Path) -> Table:
@@ -34,10 +34,10 @@ def read(path: Path) -> Table:
         raise ArgumentError(
             f"{path} must be a tuning table of version {VERSION}; got {content.get('version')!r}"
         )
-    layers = content.get("layers")
-    if not isinstance(layers, dict):
+    problems = content.get("layers")
+    if not isinstance(problems, dict):
         raise ArgumentError(f'"layers" in {path} must map each layer to token counts and their tilings')
-    return {key: _checked_points(f'"{key}" in {path}', points) for key, points in layers.items()}
+    return {key: _checked_points(f'"{key}" in {path}', points) for key, points in problems.items()}
 
 
 def _checked_points(name: str, points: object) -> dict[int, str]:
@@ -52,11 +52,11 @@ def _checked_points(name: str, points: object) -> dict[int, str]:
 
 
 def write(path: Path, table: Table, card: str) -> None:
-    layers = {key: dict(sorted(points.items())) for key, points in sorted(table.items())}
+    problems = {key: dict(sorted(points.items())) for key, points in sorted(table.items())}
     target = Path(os.path.realpath(path))  # a link stays a link
     draft = target.with_name(f".{target.name}.{os.getpid()}")
     try:
-        draft.write_text(json.dumps({"version": VERSION, "card": card, "layers": layers}, indent=1) + "\n")
+        draft.write_text(json.dumps({"version": VERSION, "card": card, "layers": problems}, indent=1) + "\n")
         draft.replace(target)
     except OSError as error:
         with suppress(OSError):
@@ -78,9 +78,9 @@ def _tables(paths: tuple[str, ...]) -> list[Table]:
     return [*map(read, sorted(SHIPPED.glob("*.json"))), *own]
 
 
-def points(layer: Layer, floats: bool) -> Mapping[int, str]:
-    """What the tables know of a layer. The user's come before the shipped ones."""
-    alike = replace(layer, storage="packed") if layer.storage == "rows" else layer
-    keys = key_of(alike, False), key_of(layer, False), key_of(layer, floats)
+def points(problem: Problem, floats: bool) -> Mapping[int, str]:
+    """What the tables know of a problem. The user's come before the shipped ones."""
+    alike = replace(problem, storage="packed") if problem.storage == "rows" else problem
+    keys = key_of(alike, False), key_of(problem, False), key_of(problem, floats)
     known = (table.get(key, {}) for table in _tables(user_paths()) for key in keys)
     return {m: tiling for each in known for m, tiling in each.items()}

@@ -11,7 +11,7 @@ import torch
 from kgen.activation import Activation
 from kgen.formats import ceil_div
 from kgen.kernels.mainloops import Spec
-from kgen.kernels.problem import Layer
+from kgen.kernels.problem import Problem
 from kgen.kernels.routing import weights_read
 from kgen.ops.products import quantize_activation
 from kgen.ops.quantize import quantize_plain
@@ -38,37 +38,39 @@ def random_offsets(experts: int, m: int, seed: int) -> torch.Tensor:
 
 
 class Bench:
-    """One layer's weights, with an input and its right answer for the M in hand.
+    """One problem's weights, with an input and its right answer for the M in hand.
 
     A drop-in's kernels run on a Weight too, so its rows must be whole blocks.
     """
 
-    def __init__(self, layer: Layer) -> None:
-        self.layer = layer
-        self._plain = quantize_plain(self._normal(layer.n), layer.format)
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self._plain = quantize_plain(self._normal(problem.n), problem.format)
         first = Weight._from_plain(self._plain)
-        if layer.experts:  # all alike, which makes no difference to the time
-            first = Weight.stack([first] * layer.experts)
-        size = layer.n * layer.weight_row_bytes * (layer.experts or 1)
+        if problem.experts:  # all alike, which makes no difference to the time
+            first = Weight.stack([first] * problem.experts)
+        size = problem.n * problem.weight_row_bytes * (problem.experts or 1)
         copies = min(_MOST_COPIES, ceil_div(_COLD_BYTES, size))
         self._weights = [first, *(copy.deepcopy(first) for _ in range(max(2, copies) - 1))]
         self._stream = torch.cuda.Stream()
         self._graph: torch.cuda.CUDAGraph | None = None
 
     def _normal(self, rows: int) -> torch.Tensor:
-        return torch.randn(rows, self.layer.k, device="cuda", dtype=gemm.TORCH_TYPES[self.layer.dtype])
+        return torch.randn(rows, self.problem.k, device="cuda", dtype=gemm.TORCH_TYPES[self.problem.dtype])
 
     def prepare(self, m: int, floats: bool) -> None:
         x = self._normal(m)
-        quantized = quantize_activation(x, self._weights[0]) if self.layer.preparation else x
+        quantized = quantize_activation(x, self._weights[0]) if self.problem.preparation else x
         self._x: torch.Tensor | Activation = x if floats else quantized
         self._expected = reference.linear(quantized, self._plain)
-        layer = self.layer
-        read = int(weights_read(layer, m) * layer.n * layer.weight_row_bytes)
+        problem = self.problem
+        read = int(weights_read(problem, m) * problem.n * problem.weight_row_bytes)
         wanted = max(_CHAIN, min(ceil_div(_COLD_BYTES, read), _MOST_COPIES))
-        self._calls = int(max(2, min(wanted, _SAMPLE_BYTES / read, _SAMPLE_FLOPS / (m * layer.n * layer.k))))
+        self._calls = int(
+            max(2, min(wanted, _SAMPLE_BYTES / read, _SAMPLE_FLOPS / (m * problem.n * problem.k)))
+        )
         self._offsets = [
-            random_offsets(layer.experts, m, seed) for seed in range(self._calls * bool(layer.experts))
+            random_offsets(problem.experts, m, seed) for seed in range(self._calls * bool(problem.experts))
         ]
         self._unsettled = True
         torch.cuda.synchronize()
@@ -83,7 +85,7 @@ class Bench:
     def _check(self, spec: Spec) -> None:
         y = self._call(spec, 0, torch.full_like(self._expected, torch.nan))
         error, size = (each.float().norm().item() for each in (y - self._expected, self._expected))
-        if not error <= (0 if self.layer.sum == "int" else _TOLERANCE * size):
+        if not error <= (0 if self.problem.sum == "int" else _TOLERANCE * size):
             raise WrongResultError(f"an error of norm {error:.3g}, in a result of norm {size:.3g}")
 
     def microseconds(self, spec: Spec, samples: int = 3) -> float:

@@ -13,7 +13,7 @@ from pathlib import Path
 import kgen
 from kgen.common.jsonfile import parse, read_text
 
-Key = tuple[str, int]  # a table's key for the layer, and M
+Key = tuple[str, int]  # a table's key for the problem, and M
 
 
 def _templates_digest() -> str:
@@ -49,9 +49,9 @@ class Journal:
         for line in lines:
             with suppress(ValueError):  # cut short by whatever ended the last run
                 match parse(line, self._path):
-                    case [self._setting, str(layer), int(m), str(tiling), None | int() | float() as time]:
+                    case [self._setting, str(problem), int(m), str(tiling), None | int() | float() as time]:
                         if time is None or time >= 0:
-                            yield (layer, m), tiling, time
+                            yield (problem, m), tiling, time
 
     def note_attempt(self, key: Key, tiling: str) -> None:
         self._append(key, tiling, None)

@@ -22,45 +22,44 @@ from kgen.errors import ArgumentError, CacheMissError, DeviceError
 from kgen.jit import jobs as compile_jobs
 from kgen.kernels import space
 from kgen.kernels.mainloops import Spec, parse_tiling
-from kgen.kernels.problem import Layer
+from kgen.kernels.problem import Problem
 from kgen.kernels.render import render
 from kgen.runtime.devices import required_gpu
-from kgen.select import dispatch as select
-from kgen.select import tables
+from kgen.select import dispatch, tables
 from kgen.tuning.bench import Bench, WrongResultError
 from kgen.tuning.journal import Journal, Key
 
 _BATCH = 128  # kernels to one run of the compilers
-_TURN = 12  # candidates that a problem tries before the next has its turn
+_TURN = 12  # candidates that a point tries before the next has its turn
 
-Batch = list[tuple["Problem", list[Spec]]]
+Batch = list[tuple["Point", list[Spec]]]
 
 
 @dataclass(frozen=True)
-class Problem:
-    layer: Layer
+class Point:
+    problem: Problem
     m: int
     floats: bool  # the input still has to be quantized
 
     @property
     def key(self) -> Key:
-        return tables.key_of(self.layer, self.floats), self.m
+        return tables.key_of(self.problem, self.floats), self.m
 
     @cached_property
     def ranked(self) -> dict[str, Spec]:
-        return {spec.tiling: spec for spec in select.ranked(self.layer, self.m, self.floats)}
+        return {spec.tiling: spec for spec in dispatch.ranked(self.problem, self.m, self.floats)}
 
 
-def problems_for(layer: Layer, m: int) -> list[Problem]:
-    """Float input is a problem of its own only where a GEMM could quantize it."""
-    fusable = not layer.borrowed and any(map(select.takes_floats, space.candidates(layer, m)))
-    return [Problem(layer, m, floats) for floats in (False, True)[: 1 + fusable]]
+def points_for(problem: Problem, m: int) -> list[Point]:
+    """Float input is a point of its own only where a GEMM could quantize it."""
+    fusable = not problem.borrowed and any(map(dispatch.takes_floats, space.candidates(problem, m)))
+    return [Point(problem, m, floats) for floats in (False, True)[: 1 + fusable]]
 
 
-def proposals(problem: Problem, tried: set[str], best: Spec | None, count: int) -> list[Spec]:
+def proposals(point: Point, tried: set[str], best: Spec | None, count: int) -> list[Spec]:
     """`best` itself, if untried. Then in turn: the cost model's next favourite, a neighbour, and a gamble."""
     chosen = {best.tiling: best} if best and best.tiling not in tried else {}
-    fresh = [tiling for tiling in problem.ranked if tiling not in tried and tiling not in chosen]
+    fresh = [tiling for tiling in point.ranked if tiling not in tried and tiling not in chosen]
     words = set(best.tiling.split()) if best else set()
     neighbours = sorted(fresh, key=lambda tiling: len(words - set(tiling.split())))
     chance = random.Random(len(tried))
@@ -68,7 +67,7 @@ def proposals(problem: Problem, tried: set[str], best: Spec | None, count: int) 
     orders = [iter(fresh), iter(neighbours), iter(tiling for _, tiling in gambles)]
     for order in islice(cycle(orders), min(count - len(chosen), len(fresh))):
         tiling = next(tiling for tiling in order if tiling not in chosen)
-        chosen[tiling] = problem.ranked[tiling]
+        chosen[tiling] = point.ranked[tiling]
     return list(chosen.values())
 
 
@@ -83,40 +82,40 @@ class _Standings:
         self.save()  # so that a path that cannot be written costs no tuning
         self.journal = Journal(path.with_name(path.name + ".journal"), card)
 
-    def entry(self, problem: Problem) -> str | None:
-        return self._table.get(problem.key[0], {}).get(problem.m)
+    def entry(self, point: Point) -> str | None:
+        return self._table.get(point.key[0], {}).get(point.m)
 
-    def incumbent(self, problem: Problem) -> Spec | None:
+    def incumbent(self, point: Point) -> Spec | None:
         """The kernel to beat: this table's, or else that of a table which this one would overrule."""
-        tiling = self.entry(problem) or tables.points(problem.layer, problem.floats).get(problem.m)
-        spec = parse_tiling(problem.layer, tiling) if tiling else None
-        return spec if spec and (problem.floats or not select.takes_floats(spec)) else None
+        tiling = self.entry(point) or tables.points(point.problem, point.floats).get(point.m)
+        spec = parse_tiling(point.problem, tiling) if tiling else None
+        return spec if spec and (point.floats or not dispatch.takes_floats(spec)) else None
 
-    def update(self, problem: Problem) -> None:
+    def update(self, point: Point) -> None:
         """An entry gives way only once it has itself been measured: its own journal may be lost."""
-        incumbent = self.incumbent(problem)
-        if incumbent and incumbent.tiling not in self.journal.times[problem.key]:
+        incumbent = self.incumbent(point)
+        if incumbent and incumbent.tiling not in self.journal.times[point.key]:
             return
-        if best := self.journal.best(problem.key):
-            self._table.setdefault(problem.key[0], {})[problem.m] = best
-        elif incumbent and self.entry(problem):
-            del self._table[problem.key[0]][problem.m]  # it failed
+        if best := self.journal.best(point.key):
+            self._table.setdefault(point.key[0], {})[point.m] = best
+        elif incumbent and self.entry(point):
+            del self._table[point.key[0]][point.m]  # it failed
 
     def save(self) -> None:
         tables.write(self._path, self._table, self._card)
 
 
-def _batches(problems: Sequence[Problem], standings: _Standings) -> Iterator[Batch]:
-    """Whichever problems have had the fewest tries go first, so a resumed run stays fair."""
-    tried = {problem: set(standings.journal.times[problem.key]) for problem in problems}
+def _batches(points: Sequence[Point], standings: _Standings) -> Iterator[Batch]:
+    """Whichever points have had the fewest tries go first, so a resumed run stays fair."""
+    tried = {point: set(standings.journal.times[point.key]) for point in points}
     while tried:
         batch: Batch = []
-        for problem in sorted(tried, key=lambda problem: len(tried[problem]) // _TURN)[: _BATCH // _TURN]:
-            if specs := proposals(problem, tried[problem], standings.incumbent(problem), _TURN):
-                tried[problem].update(spec.tiling for spec in specs)
-                batch.append((problem, specs))
+        for point in sorted(tried, key=lambda point: len(tried[point]) // _TURN)[: _BATCH // _TURN]:
+            if specs := proposals(point, tried[point], standings.incumbent(point), _TURN):
+                tried[point].update(spec.tiling for spec in specs)
+                batch.append((point, specs))
             else:
-                del tried[problem]
+                del tried[point]
         yield batch
 
 
@@ -138,56 +137,56 @@ class _Run:
     def over(self) -> bool:
         return time.monotonic() >= self._deadline
 
-    def measure(self, problem: Problem, specs: list[Spec], built: dict[Spec, compile_jobs.Result]) -> None:
+    def measure(self, point: Point, specs: list[Spec], built: dict[Spec, compile_jobs.Result]) -> None:
         if self.over:
             return
-        bench, incumbent = self._prepared(problem), self._standings.incumbent(problem)
+        bench, incumbent = self._prepared(point), self._standings.incumbent(point)
         try:
             for spec in takewhile(lambda _: not self.over, specs):
                 if failure := built[spec].failure:
                     tqdm.write(failure, file=sys.stderr)
                     if spec == incumbent and not all(result.failure for result in built.values()):
-                        self._journal.note_failure(problem.key, spec.tiling)  # the compiler itself works
+                        self._journal.note_failure(point.key, spec.tiling)  # the compiler itself works
                 elif not built[spec].spill_bytes or spec == incumbent:
-                    self._time(bench, problem, spec)
+                    self._time(bench, point, spec)
         finally:
-            self._standings.update(problem)
+            self._standings.update(point)
 
-    def _prepared(self, problem: Problem) -> Bench:
-        if self._bench is None or self._bench.layer != problem.layer:
-            self._bench = None  # frees the last layer's weights first
+    def _prepared(self, point: Point) -> Bench:
+        if self._bench is None or self._bench.problem != point.problem:
+            self._bench = None  # frees the last problem's weights first
             torch.cuda.empty_cache()
-            self._bench = Bench(problem.layer)
-        self._bench.prepare(problem.m, problem.floats)
+            self._bench = Bench(point.problem)
+        self._bench.prepare(point.m, point.floats)
         return self._bench
 
-    def _time(self, bench: Bench, problem: Problem, spec: Spec) -> None:
-        self._journal.note_attempt(problem.key, spec.tiling)
+    def _time(self, bench: Bench, point: Point, spec: Spec) -> None:
+        self._journal.note_attempt(point.key, spec.tiling)
         try:
             microseconds = bench.microseconds(spec)
         except WrongResultError as error:
-            self._journal.note_failure(problem.key, spec.tiling)
-            tqdm.write(f"{spec.name} gave a wrong result at M = {problem.m}: {error}", file=sys.stderr)
+            self._journal.note_failure(point.key, spec.tiling)
+            tqdm.write(f"{spec.name} gave a wrong result at M = {point.m}: {error}", file=sys.stderr)
             self.wrong += 1
         except (CacheMissError, torch.cuda.OutOfMemoryError):
             raise  # not this kernel's doing
         except RuntimeError as error:
-            self._journal.note_failure(problem.key, spec.tiling)
+            self._journal.note_failure(point.key, spec.tiling)
             raise DeviceError(
-                f"{spec.name} faulted at M = {problem.m}, which ends this process's use of the GPU. "
+                f"{spec.name} faulted at M = {point.m}, which ends this process's use of the GPU. "
                 f"Run the same command to carry on without it. The fault: {error}"
             ) from error
         else:
-            self._journal.note_time(problem.key, spec.tiling, round(microseconds, 2))
+            self._journal.note_time(point.key, spec.tiling, round(microseconds, 2))
             self.measured += 1
 
 
-def tune(problems: Sequence[Problem], path: Path, seconds: float, jobs: int | None = None) -> int:
+def tune(points: Sequence[Point], path: Path, seconds: float, jobs: int | None = None) -> int:
     """Extends the table at `path`. Returns an exit status: 1 if any kernel was wrong."""
     start, standings = time.monotonic(), _Standings(path, torch.cuda.get_device_name())
-    for problem in problems:
-        standings.update(problem)  # the journal may be ahead of the table, or have outlived it
-    run, batches = _Run(standings, start + seconds), _batches(problems, standings)
+    for point in points:
+        standings.update(point)  # the journal may be ahead of the table, or have outlived it
+    run, batches = _Run(standings, start + seconds), _batches(points, standings)
     driver_version = required_gpu("cuda").driver_version
     ahead: deque[tuple[Batch, Future[dict[Spec, compile_jobs.Result]]]] = deque()
     with ThreadPoolExecutor(2) as compilers, tqdm(total=round(seconds), unit="s", desc="tuning") as bar:
@@ -198,8 +197,8 @@ def tune(problems: Sequence[Problem], path: Path, seconds: float, jobs: int | No
                 if not ahead:
                     break
                 batch, built = ahead.popleft()
-                for problem, specs in batch:
-                    run.measure(problem, specs, built.result())
+                for point, specs in batch:
+                    run.measure(point, specs, built.result())
                 standings.save()
                 bar.set_postfix(kernels=run.measured, refresh=False)
                 bar.update(round(min(seconds, time.monotonic() - start)) - bar.n)
@@ -209,7 +208,7 @@ def tune(problems: Sequence[Problem], path: Path, seconds: float, jobs: int | No
             compilers.shutdown(wait=False, cancel_futures=True)
             standings.save()
     print(f"{run.measured} kernels measured, {run.wrong} wrong.")
-    if untuned := sum(not standings.entry(problem) for problem in set(problems)):
-        print(f"{untuned} of {len(set(problems))} entries are still missing: run the same command again.")
+    if untuned := sum(not standings.entry(point) for point in set(points)):
+        print(f"{untuned} of {len(set(points))} entries are still missing: run the same command again.")
     print(f"To use the table: export KGEN_TABLES={shlex.quote(str(path.resolve()))}")
     return int(run.wrong > 0)

@@ -10,7 +10,7 @@ import torch
 from kgen.common.checks import refuse_capture
 from kgen.errors import ArgumentError, ArgumentTypeError
 from kgen.formats import MAX_N, Format, as_format, checked_experts, checked_size
-from kgen.formats.plain import PlainLayer
+from kgen.formats.plain import PlainWeight
 from kgen.quant import reference, slicing
 from kgen.quant.validation import checked_layer, with_fitting_scale_bits
 from kgen.weight import packing, saved, stacking, storage
@@ -59,12 +59,12 @@ class Weight:
         self._input_key = storage.input_key(format, k, tensors)
 
     @classmethod
-    def _from_plain(cls, layer: PlainLayer) -> Weight:
+    def _from_plain(cls, layer: PlainWeight) -> Weight:
         refuse_capture("packing a weight", layer.codes.device)
         return cls._adopting(layer.format, layer.codes.shape[1], packing.pack(layer))
 
     @classmethod
-    def _from_experts(cls, count: int, layer_for: Callable[[int], PlainLayer]) -> Weight:
+    def _from_experts(cls, count: int, layer_for: Callable[[int], PlainWeight]) -> Weight:
         """Holds one expert at a time beside the result."""
         stack, format = stacking.Stack(count), None
         for expert in range(count):
@@ -79,11 +79,11 @@ class Weight:
             del packed
         return cls._adopting(cast(Format, format), k, stack.tensors)
 
-    def _plain(self, expert: int = 0) -> PlainLayer:
+    def _plain(self, expert: int = 0) -> PlainWeight:
         tensors = stacking.of_expert(self._tensors, expert) if self._experts else self._tensors
         return packing.unpack(self._format, self._k, tensors)
 
-    def _made(self, layer_for: Callable[[int], PlainLayer]) -> Weight:
+    def _made(self, layer_for: Callable[[int], PlainWeight]) -> Weight:
         """A weight with as many experts as this one, or likewise none."""
         if not self._experts:
             return self._from_plain(layer_for(0))

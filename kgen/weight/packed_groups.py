@@ -12,7 +12,7 @@ import torch
 
 from kgen.formats import Format, ceil_div, group_count, round_up, scheme_of
 from kgen.formats.microscales import from_bytes, to_bytes
-from kgen.formats.plain import PlainLayer, in_groups
+from kgen.formats.plain import PlainWeight, in_groups
 
 _GROUP_ROWS = 4  # a group's rows are padded to 16 bytes, for bulk copies
 _TOP_EXPONENT = 254
@@ -20,7 +20,7 @@ _TOP_EXPONENT = 254
 Tensors = dict[str, torch.Tensor]
 
 
-def pack_groups(layer: PlainLayer) -> Tensors:
+def pack_groups(layer: PlainWeight) -> Tensors:
     words, rest = (_pack_micro if scheme_of(layer.format).scale_rule == "micro" else _pack_floats)(layer)
     n, count, *more = words.shape
     groups = words.new_zeros((count, round_up(n, _GROUP_ROWS), *more))
@@ -29,7 +29,7 @@ def pack_groups(layer: PlainLayer) -> Tensors:
 
 
 def unpack_groups(format: Format, k: int, tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
-    """Fields of a PlainLayer."""
+    """Fields of a PlainWeight."""
     factors = tensors["scales"][:, None]
     words = tensors["groups"][:, : len(factors)].transpose(0, 1).clone(memory_format=torch.contiguous_format)
     if scheme_of(format).scale_rule == "micro":
@@ -40,7 +40,7 @@ def unpack_groups(format: Format, k: int, tensors: Mapping[str, torch.Tensor]) -
     return {"scales": scales.view(torch.float32) * factors, "zeros": zeros.to(torch.int16)}
 
 
-def _pack_floats(layer: PlainLayer) -> tuple[torch.Tensor, Tensors]:
+def _pack_floats(layer: PlainWeight) -> tuple[torch.Tensor, Tensors]:
     powers = _row_powers(layer.scales)
     words = (layer.scales / powers[:, None]).view(torch.int32)
     if layer.zeros is not None:
@@ -60,7 +60,7 @@ def _row_powers(scales: torch.Tensor) -> torch.Tensor:
     return (shifts + 127 << 23).view(torch.float32)
 
 
-def _pack_micro(layer: PlainLayer) -> tuple[torch.Tensor, Tensors]:
+def _pack_micro(layer: PlainWeight) -> tuple[torch.Tensor, Tensors]:
     format, scheme = layer.format, scheme_of(layer.format)
     stored = to_bytes(format, layer.scales)
     if layer.global_scale is None:

@@ -1,4 +1,4 @@
-"""Between a PlainLayer and the tensors that kernels read. This layout may change with any release.
+"""Between a PlainWeight and the tensors that kernels read. This layout may change with any release.
 
 A layer with a `g_idx` is stored with its columns sorted by group and padded. "columns" then gives each stored
 column's k, or -1 for padding.
@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from kgen.formats import Format, scheme_of
-from kgen.formats.plain import Coding, PlainLayer, code_dtype, row_chunks
+from kgen.formats.plain import Coding, PlainWeight, code_dtype, row_chunks
 from kgen.quant.regrouping import positions
 from kgen.weight.packed_codes import pack_rows, unpack_rows
 from kgen.weight.packed_groups import pack_groups, unpack_groups
@@ -21,7 +21,7 @@ from kgen.weight.packed_groups import pack_groups, unpack_groups
 _KEPT = ("input_scale", "levels")  # as they are
 
 
-def pack(layer: PlainLayer) -> dict[str, torch.Tensor]:
+def pack(layer: PlainWeight) -> dict[str, torch.Tensor]:
     """Fresh tensors, which share nothing with the layer's."""
     if layer.g_idx is not None:
         return _pack_sorted(layer, layer.g_idx)
@@ -37,7 +37,7 @@ def pack(layer: PlainLayer) -> dict[str, torch.Tensor]:
     return {"codes": codes, **(pack_groups(layer) if scheme.grouped else {}), **copies}
 
 
-def unpack(format: Format, k: int, tensors: Mapping[str, torch.Tensor]) -> PlainLayer:
+def unpack(format: Format, k: int, tensors: Mapping[str, torch.Tensor]) -> PlainWeight:
     """The layer may share memory with `tensors`."""
     if "columns" in tensors:
         return _unpack_sorted(format, k, tensors)
@@ -52,10 +52,10 @@ def unpack(format: Format, k: int, tensors: Mapping[str, torch.Tensor]) -> Plain
         parts |= unpack_groups(format, k, tensors)
     if "codebooks" in tensors:
         parts["coding"] = Coding(**{field.name: tensors[field.name] for field in fields(Coding)})
-    return PlainLayer(format, codes, **parts)
+    return PlainWeight(format, codes, **parts)
 
 
-def _pack_sorted(layer: PlainLayer, g_idx: torch.Tensor) -> dict[str, torch.Tensor]:
+def _pack_sorted(layer: PlainWeight, g_idx: torch.Tensor) -> dict[str, torch.Tensor]:
     places, width = positions(g_idx, layer.format.group_size)
     columns = g_idx.new_full((width,), -1)
     columns[places] = torch.arange(len(g_idx), dtype=g_idx.dtype, device=g_idx.device)
@@ -63,7 +63,7 @@ def _pack_sorted(layer: PlainLayer, g_idx: torch.Tensor) -> dict[str, torch.Tens
     return pack(replace(layer, codes=codes, g_idx=None)) | {"columns": columns}
 
 
-def _unpack_sorted(format: Format, k: int, tensors: Mapping[str, torch.Tensor]) -> PlainLayer:
+def _unpack_sorted(format: Format, k: int, tensors: Mapping[str, torch.Tensor]) -> PlainWeight:
     others = dict(tensors)
     columns = others.pop("columns")
     layer, places = unpack(format, len(columns), others), columns.argsort()[-k:]

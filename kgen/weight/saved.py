@@ -14,7 +14,7 @@ from kgen.common.checks import checked_tensor
 from kgen.errors import ArgumentError, ArgumentTypeError
 from kgen.formats import MAX_K, MAX_N, Format, ceil_div, checked_experts, checked_size, scheme_of
 from kgen.formats.microscales import from_bytes, to_bytes
-from kgen.formats.plain import Coding, PlainLayer, code_dtype, row_chunks, scales_shape
+from kgen.formats.plain import Coding, PlainWeight, code_dtype, row_chunks, scales_shape
 from kgen.quant.validation import checked_layer, with_fitting_scale_bits
 from kgen.weight import stacking
 
@@ -22,7 +22,7 @@ VERSION = 1
 _OPTIONAL = ("g_idx", "input_scale", "levels", "global_scale")
 
 
-def save(layer: PlainLayer) -> dict[str, torch.Tensor]:
+def save(layer: PlainWeight) -> dict[str, torch.Tensor]:
     format, (n, k) = layer.format, layer.codes.shape
     device = layer.codes.device
     stream = torch.empty((n, ceil_div(k * format.bits, 8)), dtype=torch.uint8, device=device)
@@ -39,7 +39,7 @@ def save(layer: PlainLayer) -> dict[str, torch.Tensor]:
     }
 
 
-def save_experts(count: int, layer_for: Callable[[int], PlainLayer]) -> dict[str, torch.Tensor]:
+def save_experts(count: int, layer_for: Callable[[int], PlainWeight]) -> dict[str, torch.Tensor]:
     stack = stacking.Stack(count)
     for expert in range(count):
         stack.add(save(layer_for(expert)))
@@ -60,7 +60,7 @@ def split_experts(state: Mapping[str, torch.Tensor]) -> list[dict[str, torch.Ten
     return [stacking.of_expert(state, expert) | header for expert in range(shape[0])]
 
 
-def load(state: Mapping[str, torch.Tensor]) -> PlainLayer:
+def load(state: Mapping[str, torch.Tensor]) -> PlainWeight:
     format, (n, k) = _read_header(state)
     expected = _entries(format, n, k, state)
     if state.keys() != {"header", *expected}:

@@ -18,11 +18,10 @@ from kgen.formats import Format
 from kgen.jit import nvrtc, probe
 from kgen.kernels import space
 from kgen.kernels.mainloops import MmaSpec
-from kgen.kernels.problem import Layer
+from kgen.kernels.problem import Problem
 from kgen.kernels.prologues import GatherSpec
 from kgen.kernels.render import render
-from kgen.select import dispatch as select
-from kgen.select import tables
+from kgen.select import dispatch, tables
 from tests.layers import assert_matches_reference, normal, random_weight
 from tests.mock_driver import mocked
 from tests.sandbox import ROOT, empty_cache, python, snapshot, tiny
@@ -41,14 +40,14 @@ def build(*arguments):
 
 @pytest.mark.parametrize("scheme", ["w4a4", "w8a8", "w4a16"])
 def test_every_m_on_every_card_resolves_to_the_prebuilt_set(scheme):
-    layer = Layer(Format(scheme), 4096, 4096, "sm_90a")
+    layer = Problem(Format(scheme), 4096, 4096, "sm_90a")
     asked = set()
     for floats in (True, False):
-        menu = select.menu(layer, floats)
-        chosen = {menu.choose(m, 132) for m in range(1, 16385)}
-        chosen |= {menu.choose(m, sms) for m in range(1, 16385, 97) for sms in (16, 78, 114)}
+        dispatch_table = dispatch.dispatch_table(layer, floats)
+        chosen = {dispatch_table.choose(m, 132) for m in range(1, 16385)}
+        chosen |= {dispatch_table.choose(m, sms) for m in range(1, 16385, 97) for sms in (16, 78, 114)}
         assert len(chosen) <= 10
-        asked |= {render(kernel) for spec in chosen for kernel in select.kernels_for(spec, floats)}
+        asked |= {render(kernel) for spec in chosen for kernel in dispatch.kernels_for(spec, floats)}
     if scheme == "w4a16":  # for weights in act-order
         asked.add(render(GatherSpec("sm_90a", 4096)))
     assert asked == set(prebuild.programs_of(layer))
@@ -113,7 +112,7 @@ def test_a_failure_names_its_kernel_and_sets_the_status(monkeypatch, capsys):
 
 
 def test_the_users_tuning_table_is_followed(tmp_path, monkeypatch):
-    layer = Layer(Format("w4a16"), 64, 256, "sm_90a")
+    layer = Problem(Format("w4a16"), 64, 256, "sm_90a")
     unusual = next(
         spec for spec in space.candidates(layer, 1) if render(spec) not in prebuild.programs_of(layer)
     )
@@ -169,7 +168,7 @@ def by_linear():
 
 
 def by_chosen_spec():
-    layer = Layer(Format("w4a16"), 24, 256, "sm_90a")
+    layer = Problem(Format("w4a16"), 24, 256, "sm_90a")
     spec = MmaSpec(layer, tokens=1, row_tiles=1, warps_n=5, warps_k=2, depth=1)
     kgen.get_kernel("w4a16", 1, 24, 256, device="cpu", spec=spec)
 
@@ -297,5 +296,5 @@ def test_a_cache_from_another_machine_serves_llama(n, k, monkeypatch):
     w = kgen.quantize(torch.randn(n, k, device="cuda"), "w4a16")
     x = torch.randn(16384, k, device="cuda", dtype=torch.bfloat16)
     expected = x.float() @ w.dequantize().T
-    for m in (*range(1, 300), *range(300, 16384, 499), *space.ANCHORS, 16384):
+    for m in (*range(1, 300), *range(300, 16384, 499), *space.M_BUCKETS, 16384):
         assert (kgen.linear(x[:m], w) - expected[:m]).norm() < 0.01 * expected[:m].norm()

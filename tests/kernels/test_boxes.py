@@ -1,4 +1,4 @@
-"""A tile at a dense layer's edge loads no row past the end, which the copy engine is slow to fill."""
+"""A tile at a dense layer's edge loads no row past the end, which TMA is slow to fill."""
 
 import pytest
 
@@ -6,7 +6,7 @@ import kgen
 from kgen.formats import Format
 from kgen.jit.program import HOPPER
 from kgen.kernels.mainloops import WgmmaRsSpec, WgmmaSsSpec
-from kgen.kernels.problem import Layer
+from kgen.kernels.problem import Problem
 from kgen.runtime import boxes
 from tests.emulator import KernelFault, emulated
 from tests.layers import assert_matches_reference, normal, random_weight
@@ -17,7 +17,7 @@ K = 256
 
 
 def multiply(kind, scheme, m, n, pair):
-    spec = kind(Layer(Format(scheme), n, K, HOPPER), warpgroups=1, row_tiles=1, columns=64, pair=pair)
+    spec = kind(Problem(Format(scheme), n, K, HOPPER), warpgroups=1, row_tiles=1, columns=64, pair=pair)
     with emulated() as gpu:
         gpu.fills_rows = False
         w, x = random_weight(scheme, n, K, "cpu"), normal(m, K, device="cpu")

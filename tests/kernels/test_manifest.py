@@ -10,8 +10,8 @@ from kgen.errors import KgenError
 from kgen.formats import Format
 from kgen.formats.spelling import spell_format
 from kgen.kernels import manifest, space
-from kgen.kernels.compat import TransposeScalesSpec, bitnet_layer, gptq_layer
-from kgen.kernels.problem import Layer
+from kgen.kernels.compat import TransposeScalesSpec, bitnet_problem, gptq_problem
+from kgen.kernels.problem import Problem
 from kgen.kernels.prologues import QuantizeSpec, RotateSpec
 from tests.sandbox import empty_cache
 
@@ -24,7 +24,7 @@ LLAMA = {
     "torch_dtype": "float16",
 }
 LLAMA_SHAPES = {(4096, 4096), (1024, 4096), (6144, 4096), (14336, 4096), (28672, 4096), (4096, 14336)}
-LAYER = Layer(Format("w4a16", group_size=None, symmetric=True), 96, 512, "sm_90a", "f16", "f16")
+LAYER = Problem(Format("w4a16", group_size=None, symmetric=True), 96, 512, "sm_90a", "f16", "f16")
 LINE = {
     "version": 1,
     "scheme": "w4a16:group_size=none,symmetric=true",
@@ -55,9 +55,9 @@ def saved(tmp_path):
 def test_every_kind_of_need_survives_a_manifest(saved):
     needs = [
         LAYER,
-        Layer(Format("fp8"), 8, 128, "sm_89", "f16", "bf16", "bytes", scale_rows=1),
-        bitnet_layer("sm_80", (16, 32), 256),
-        gptq_layer("sm_86", 3, 32, 8, 64, "f16"),
+        Problem(Format("fp8"), 8, 128, "sm_89", "f16", "bf16", "bytes", scale_rows=1),
+        bitnet_problem("sm_80", (16, 32), 256),
+        gptq_problem("sm_86", 3, 32, 8, 64, "f16"),
         space.candidates(LAYER, 100)[-1],
         QuantizeSpec("sm_120", Format("fp8", ue8m0=True), 256, "f32"),
         RotateSpec("sm_100", 192, 64, "bf16", "i64"),

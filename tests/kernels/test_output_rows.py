@@ -8,9 +8,9 @@ from generators.shapes import EXPERTS
 from kgen.formats import Format
 from kgen.jit.program import HOPPER
 from kgen.kernels.mainloops import WgmmaRsSpec, WgmmaSsSpec
-from kgen.kernels.problem import Layer
+from kgen.kernels.problem import Problem
 from kgen.runtime.devices import required_gpu
-from kgen.select import dispatch as select
+from kgen.select import dispatch
 
 
 @pytest.mark.parametrize("n", [129, 130, 132, 136])
@@ -27,7 +27,7 @@ from kgen.select import dispatch as select
 def test_every_alignment(device, kind, scheme, columns, experts, n, out_dtype, staging):
     if required_gpu(device).arch != HOPPER:
         pytest.skip("wgmma needs Hopper")
-    layer = Layer(Format(scheme), n, 128, HOPPER, out_dtype=out_dtype, experts=experts)
+    layer = Problem(Format(scheme), n, 128, HOPPER, out_dtype=out_dtype, experts=experts)
     spec = kind(layer, warpgroups=1, row_tiles=1, columns=columns, staging=staging)
     assert spec.fault() is None
     assert check(Case(layer, spec), device) is None
@@ -36,4 +36,4 @@ def test_every_alignment(device, kind, scheme, columns, experts, n, out_dtype, s
 @pytest.mark.parametrize("scheme", ["w8a8", "w4a16"])
 @pytest.mark.parametrize("n", [13653, 1710, 3420])
 def test_many_unaligned_rows_are_staged(scheme, n):
-    assert select.menu(Layer(Format(scheme), n, 1280, HOPPER), False).choose(4096, 132).staging
+    assert dispatch.dispatch_table(Problem(Format(scheme), n, 1280, HOPPER), False).choose(4096, 132).staging

@@ -10,7 +10,7 @@ import kgen
 from kgen import Weight, prebuild
 from kgen.formats import SCHEMES, Format
 from kgen.jit.program import HOPPER
-from kgen.kernels.problem import Layer
+from kgen.kernels.problem import Problem
 from kgen.quant import reference
 from tests.emulator import emulated
 from tests.layers import DEFAULTS, normal, random_layer, relative_error
@@ -135,7 +135,7 @@ def test_it_compiles_whole_and_refuses_a_gradient():
 
 @pytest.mark.parametrize("scheme", ["w4a4", "fp8", "mxfp4"])
 def test_prebuild_holds_all_that_a_call_launches(emulator, scheme):
-    built = set(prebuild.programs_of(Layer(Format(scheme), N, K, HOPPER, experts=2), max_m=1))
+    built = set(prebuild.programs_of(Problem(Format(scheme), N, K, HOPPER, experts=2), max_m=1))
     w, x = experts(scheme, 2), normal(3, K)
     with emulated() as gpu:
         for m in 2, 300:

@@ -10,13 +10,13 @@ import torch
 import kgen
 from kgen.kernels import space
 from kgen.kernels.mainloops import MmaSpec, WgmmaRsSpec, WgmmaSsSpec
-from kgen.kernels.problem import Layer
+from kgen.kernels.problem import Problem
 from tests.emulator import emulated
 from tests.layers import assert_matches_reference, normal, random_weight
 
 N, K = 40, 256
 ARGUMENTS = {"format": "w4a16", "m": 8, "n": N, "k": K, "arch": "sm_90a"}
-LAYER = Layer(kgen.Format("w4a16"), N, K, "sm_90a")
+LAYER = Problem(kgen.Format("w4a16"), N, K, "sm_90a")
 MMA, WGMMA = MmaSpec(LAYER, 8, 1, 1, 2, 1), WgmmaRsSpec(LAYER, 1, 1, 8)
 
 
@@ -103,7 +103,7 @@ def test_a_kernel_is_right_for_every_m_and_for_either_kind_of_input(device):
     ],
 )
 def test_a_spec_that_selection_never_offers_is_what_runs(emulator, scheme, kind, options):
-    spec = kind(Layer(kgen.Format(scheme), 139, 1100, "sm_90a"), *options)
+    spec = kind(Problem(kgen.Format(scheme), 139, 1100, "sm_90a"), *options)
     w, x = random_weight(scheme, 139, 1100, "cpu"), normal(spec.tokens + 3, 1100)
     with emulated() as gpu:
         kernel = kgen.get_kernel(scheme, 1, 139, 1100, spec=spec)

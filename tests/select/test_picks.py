@@ -10,12 +10,11 @@ import kgen
 from kgen import prebuild
 from kgen.__main__ import main
 from kgen.kernels import space
-from kgen.kernels.problem import Layer
-from kgen.select import dispatch as select
-from kgen.select import picks, tables
+from kgen.kernels.problem import Problem
+from kgen.select import dispatch, picks, tables
 from tests.sandbox import ROOT, empty_cache, python, snapshot
 
-LAYER = Layer(kgen.Format("w8a8"), 72, 384, "sm_90a")
+LAYER = Problem(kgen.Format("w8a8"), 72, 384, "sm_90a")
 PREBUILD = ["--scheme=w8a8", "--shape=72x384", "--arch=sm_90a", "--max-m=1"]
 
 
@@ -27,20 +26,22 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def rankings(monkeypatch):
     """The token counts for which candidates are ranked."""
-    seen, ranked = [], select.ranked
-    monkeypatch.setattr(select, "ranked", lambda layer, m, floats: seen.append(m) or ranked(layer, m, floats))
+    seen, ranked = [], dispatch.ranked
+    monkeypatch.setattr(
+        dispatch, "ranked", lambda layer, m, floats: seen.append(m) or ranked(layer, m, floats)
+    )
     return seen
 
 
-def start(counts=space.ANCHORS, layer=LAYER, floats=True):
+def start(counts=space.M_BUCKETS, layer=LAYER, floats=True):
     """What a new process chooses."""
-    menu = select.Menu(layer, floats)
-    return [menu.choose(m, 132) for m in counts]
+    dispatch_table = dispatch.DispatchTable(layer, floats)
+    return [dispatch_table.choose(m, 132) for m in counts]
 
 
 def test_a_second_start_chooses_the_same_and_neither_ranks_nor_writes(folder, rankings):
     first, before = start(), snapshot(folder)
-    assert sorted(rankings) == list(space.ANCHORS)
+    assert sorted(rankings) == list(space.M_BUCKETS)
     rankings.clear()
     assert start() == first
     assert rankings == [] and snapshot(folder) == before
@@ -48,7 +49,7 @@ def test_a_second_start_chooses_the_same_and_neither_ranks_nor_writes(folder, ra
 
 def test_the_picks_of_several_processes_add_up(rankings):
     wide = replace(LAYER, n=8200)
-    few, many = select.Menu(wide, True), select.Menu(wide, True)
+    few, many = dispatch.DispatchTable(wide, True), dispatch.DispatchTable(wide, True)
     few.choose(1, 132), many.choose(4096, 132), few.choose(8, 132)
     rankings.clear()
     start([1, 8, 4096], wide)
@@ -83,7 +84,7 @@ def test_another_layer_or_input_is_ranked_for_itself(rankings, other):
 
 def test_a_table_overrules_picks_and_those_that_inherit_from_them(tmp_path, monkeypatch, rankings):
     start([8])
-    tuned = select.ranked(LAYER, 1, False)[-1]
+    tuned = dispatch.ranked(LAYER, 1, False)[-1]
     table = {"version": 1, "layers": {tables.key_of(LAYER, False): {1: tuned.tiling}}}
     (tmp_path / "table.json").write_text(json.dumps(table))
     monkeypatch.setenv("KGEN_TABLES", str(tmp_path / "table.json"))

@@ -8,18 +8,17 @@ import pytest
 
 import kgen
 from kgen.kernels import space
-from kgen.kernels.problem import Layer
-from kgen.select import cost, tables
-from kgen.select import dispatch as select
+from kgen.kernels.problem import Problem
+from kgen.select import cost, dispatch, tables
 
-LAYER = Layer(kgen.Format("w8a8"), 1000, 2048, "sm_90a")
+LAYER = Problem(kgen.Format("w8a8"), 1000, 2048, "sm_90a")
 KEY, FLOATS_KEY = tables.key_of(LAYER, False), tables.key_of(LAYER, True)
 SMS = 132
 
 
 def slowest(m, floats=False, rank=1):
     """A kernel that the cost model would not choose."""
-    return select.ranked(LAYER, m, floats)[-rank]
+    return dispatch.ranked(LAYER, m, floats)[-rank]
 
 
 def text_of(layers, version=1):
@@ -40,7 +39,7 @@ def use(tmp_path, monkeypatch):
 
 
 def chosen(m, floats=False):
-    return select.menu(LAYER, floats).choose(m, SMS)
+    return dispatch.dispatch_table(LAYER, floats).choose(m, SMS)
 
 
 @pytest.mark.parametrize(
@@ -52,15 +51,17 @@ def test_ten_kernels_cover_every_m_whatever_a_table_holds(use, points):
     use({KEY: {m: slowest(min(m, 4096), rank=rank).tiling for rank, m in enumerate(points, 1)}})
     counts = sorted({*range(1, 300), *range(300, 5000, 41), *points, 1 << 24})
     for floats in False, True:
-        menu = select.menu(LAYER, floats)
-        used = {menu.choose(m, sms) for m in counts for sms in (16, SMS)}
-        assert len(used) <= 10 and used <= set(select.all_kernels(LAYER))
+        dispatch_table = dispatch.dispatch_table(LAYER, floats)
+        used = {dispatch_table.choose(m, sms) for m in counts for sms in (16, SMS)}
+        assert len(used) <= 10 and used <= set(dispatch.all_kernels(LAYER))
 
 
 @pytest.mark.parametrize("points", [(1, 2, 3, 4), range(1, 30), range(100, 1600, 100)], ids=str)
 def test_crowded_points_leave_no_run_of_m_without_a_kernel_near_it(use, points):
     use({KEY: {m: slowest(m).tiling for m in points}})
-    assert max(above / below for below, above in pairwise(select.menu(LAYER, False)._anchors)) <= 8
+    assert (
+        max(above / below for below, above in pairwise(dispatch.dispatch_table(LAYER, False)._m_buckets)) <= 8
+    )
 
 
 def test_tuned_points_displace_the_cost_models(use):
@@ -71,10 +72,10 @@ def test_tuned_points_displace_the_cost_models(use):
 
 def test_an_anchor_that_was_not_measured_may_run_on_a_smaller_tile():
     """Or the token after it would, and take half the time."""
-    layer = Layer(kgen.Format("w4a16"), 32, 4096, "sm_90a")
-    menu = select.menu(layer, False)
-    for m in space.ANCHORS[:-1]:
-        at, past = (cost.estimate(menu.choose(each, SMS), each, SMS) for each in (m, m + 1))
+    layer = Problem(kgen.Format("w4a16"), 32, 4096, "sm_90a")
+    dispatch_table = dispatch.dispatch_table(layer, False)
+    for m in space.M_BUCKETS[:-1]:
+        at, past = (cost.estimate(dispatch_table.choose(each, SMS), each, SMS) for each in (m, m + 1))
         assert at < 1.15 * past
 
 
@@ -82,17 +83,17 @@ def test_an_earlier_table_wins_for_both_kinds_of_input(use):
     first, later, fused = (
         slowest(1),
         slowest(1, rank=2),
-        next(filter(select.takes_floats, space.specs(LAYER))),
+        next(filter(dispatch.takes_floats, space.specs(LAYER))),
     )
     use({KEY: {1: first.tiling}}, {KEY: {1: later.tiling, 8: later.tiling}, FLOATS_KEY: {1: fused.tiling}})
     assert (chosen(1), chosen(1, floats=True), chosen(8)) == (first, first, later)
 
 
 def test_only_floats_get_a_kernel_that_quantizes(use):
-    fused = next(filter(select.takes_floats, space.specs(LAYER)))
+    fused = next(filter(dispatch.takes_floats, space.specs(LAYER)))
     use({KEY: {1: slowest(1).tiling, 8: fused.tiling}, FLOATS_KEY: {1: fused.tiling}})
     assert (chosen(1), chosen(1, floats=True)) == (slowest(1), fused)
-    assert chosen(8) == select.ranked(LAYER, 8, False)[0]
+    assert chosen(8) == dispatch.ranked(LAYER, 8, False)[0]
 
 
 @pytest.mark.parametrize(
@@ -108,7 +109,7 @@ def test_only_floats_get_a_kernel_that_quantizes(use):
 )
 def test_an_entry_that_the_layer_cannot_use_is_passed_over(use, tiling):
     use({KEY: {8: tiling}})
-    assert chosen(8, floats=True) == select.ranked(LAYER, 8, True)[0]
+    assert chosen(8, floats=True) == dispatch.ranked(LAYER, 8, True)[0]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

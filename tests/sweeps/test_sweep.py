@@ -19,7 +19,7 @@ from kgen.jit.jobs import compile_all
 from kgen.jit.program import ARCHITECTURES, HOPPER
 from kgen.kernels import space
 from kgen.kernels.mainloops import MAINLOOPS
-from kgen.kernels.problem import Layer
+from kgen.kernels.problem import Problem
 from kgen.runtime.devices import required_gpu
 from kgen.runtime.gemm import Gemm
 from kgen.select.dispatch import takes_floats
@@ -34,10 +34,10 @@ def sample(arch, together):
 
 def sampled(arch, scheme, together=2):
     try:
-        Layer(Format(scheme), 1, 1, arch)
+        Problem(Format(scheme), 1, 1, arch)
     except DeviceError as error:
         pytest.skip(str(error))
-    return [case for case in sample(arch, together) if case.layer.format.scheme == scheme]
+    return [case for case in sample(arch, together) if case.problem.format.scheme == scheme]
 
 
 def compile_ahead(cases, gpu):
@@ -47,12 +47,12 @@ def compile_ahead(cases, gpu):
 
 def assert_all_pass(cases, emulate=True):
     outcomes = run_all(Checker(emulate, seed=0, crowd=True), cases, workers=0, timeout=0)
-    problems = [
-        f"{problem}\n  python -m generators --check --arch {case.layer.arch} --case '{case}'"
-        for case, problem in outcomes
-        if problem
+    faults = [
+        f"{fault}\n  python -m generators --check --arch {case.problem.arch} --case '{case}'"
+        for case, fault in outcomes
+        if fault
     ]
-    assert cases and not problems, "\n".join(problems)
+    assert cases and not faults, "\n".join(faults)
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -74,21 +74,21 @@ def test_the_sample_covers_each_pair_of_tiling_options():
         return {pair for spec in specs for pair in sweep.features(spec.mainloop, spec.options, 2)}
 
     specs = [case.spec for case in sample(HOPPER, 2) if case.spec]
-    offered = [spec for scheme in SCHEMES for spec in space.specs(Layer(Format(scheme), 256, 8192, HOPPER))]
+    offered = [spec for scheme in SCHEMES for spec in space.specs(Problem(Format(scheme), 256, 8192, HOPPER))]
     assert not pairs(offered) - pairs(specs)
     assert {spec.mainloop for spec in specs} == set(MAINLOOPS)
-    assert {(spec.layer.format.scheme, spec.mainloop) for spec in specs} == {
-        (spec.layer.format.scheme, spec.mainloop) for spec in offered
+    assert {(spec.problem.format.scheme, spec.mainloop) for spec in specs} == {
+        (spec.problem.format.scheme, spec.mainloop) for spec in offered
     }
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_every_kind_of_layer_has_a_kernel_for_any_m(arch):
     shapes = (16, 32), (1000, 777), (48, MAX_K)
-    every = (layer for scheme in SCHEMES for layer in sweep.layers(scheme, arch, shapes))
-    for layer in (layer for layer in every if layer.dtype == "bf16" and layer.out_dtype == "f32"):
-        for m in (1, 32 * (layer.experts or 1), MAX_M):
-            assert not all(map(takes_floats, space.candidates(layer, m))), (layer, m)
+    every = (problem for scheme in SCHEMES for problem in sweep.problems(scheme, arch, shapes))
+    for problem in (problem for problem in every if problem.dtype == "bf16" and problem.out_dtype == "f32"):
+        for m in (1, 32 * (problem.experts or 1), MAX_M):
+            assert not all(map(takes_floats, space.candidates(problem, m))), (problem, m)
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -126,6 +126,6 @@ def test_the_gpu_gives_the_emulators_bits(scheme):
 @settings(max_examples=30, deadline=None, derandomize=True, database=None)
 @given(st.sampled_from(list(SCHEMES)), st.integers(1, 300), st.integers(1, 1500), st.integers(0, 1 << 20))
 def test_any_tiling_serves_any_shape(scheme, n, k, pick):
-    layer = Layer(Format(scheme), n, k, HOPPER)
-    specs = space.specs(layer)
-    assert_all_pass([Case(layer, specs[pick % len(specs)])])
+    problem = Problem(Format(scheme), n, k, HOPPER)
+    specs = space.specs(problem)
+    assert_all_pass([Case(problem, specs[pick % len(specs)])])

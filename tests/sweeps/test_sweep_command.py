@@ -87,7 +87,7 @@ def test_an_empty_sweep_fails(sweep):
 
 
 def test_a_failure_prints_the_command_that_repeats_it(sweep, monkeypatch):
-    monkeypatch.setattr(check.Checker, "__call__", lambda self, case: "bad" if case.layer.k == 37 else None)
+    monkeypatch.setattr(check.Checker, "__call__", lambda self, case: "bad" if case.problem.k == 37 else None)
     lines = sweep("--check", "--emulate", *QUANTIZERS, "--seed", "7", "--workers", "0", status=1)
     assert lines[1] == "FAILED: bad" and re.fullmatch(r"[1-9]\d* passed, 1 failed", lines[3])
     python, dash_m, module, *arguments = shlex.split(lines[2])

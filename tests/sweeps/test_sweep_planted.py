@@ -10,7 +10,7 @@ from generators.check import check, emulating
 from kgen.formats import Format
 from kgen.jit.program import HOPPER
 from kgen.kernels import space
-from kgen.kernels.problem import Layer
+from kgen.kernels.problem import Problem
 from kgen.kernels.render import render
 from kgen.runtime import gemm
 from tests.emulator import KernelFault
@@ -23,9 +23,9 @@ RACE = f"race|{WRONG}"
 
 def first(scheme, mainloop, n=72, experts=0, **wanted):
     """The first such kernel in the space. Its K is ragged, and long enough to wrap the rings."""
-    layer = Layer(Format(scheme), n, 6000, HOPPER, experts=experts)
-    specs = (spec for spec in space.candidates(layer, wanted.pop("m", 256)) if spec.mainloop == mainloop)
-    return Case(layer, next(spec for spec in specs if wanted.items() <= spec.options.items()))
+    problem = Problem(Format(scheme), n, 6000, HOPPER, experts=experts)
+    specs = (spec for spec in space.candidates(problem, wanted.pop("m", 256)) if spec.mainloop == mainloop)
+    return Case(problem, next(spec for spec in specs if wanted.items() <= spec.options.items()))
 
 
 MMA = first("w4a4", "mma", m=8, fused=False)

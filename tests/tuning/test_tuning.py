@@ -14,15 +14,14 @@ import kgen
 from kgen.jit import jobs
 from kgen.jit.jobs import compile_all
 from kgen.kernels.mainloops import MmaSpec
-from kgen.kernels.problem import Layer
+from kgen.kernels.problem import Problem
 from kgen.runtime import devices
-from kgen.select import dispatch as select
-from kgen.select import tables
+from kgen.select import dispatch, tables
 from kgen.tune import main
 from kgen.tuning import bench, search
 
-LAYER, M = Layer(kgen.Format("w4a16"), 64, 256, "sm_80"), 8
-KEY, CANDIDATES = tables.key_of(LAYER, False), select.ranked(LAYER, M, False)
+LAYER, M = Problem(kgen.Format("w4a16"), 64, 256, "sm_80"), 8
+KEY, CANDIDATES = tables.key_of(LAYER, False), dispatch.ranked(LAYER, M, False)
 UNLISTED = MmaSpec(LAYER, tokens=6, row_tiles=1, warps_n=1, warps_k=1, depth=1)
 
 
@@ -40,8 +39,10 @@ class Rig:
         self.path, self.journal = path, path.with_name(path.name + ".journal")
         self.card, self.timed, self.outcomes, self.builds = "a card", [], {}, {}
 
-    def bench(self, layer):
-        return SimpleNamespace(layer=layer, prepare=lambda m, floats: None, microseconds=self.microseconds)
+    def bench(self, problem):
+        return SimpleNamespace(
+            problem=problem, prepare=lambda m, floats: None, microseconds=self.microseconds
+        )
 
     def microseconds(self, spec):
         self.timed.append(spec)
@@ -83,12 +84,12 @@ def test_the_fastest_kernel_reaches_the_table_and_then_selection(rig, monkeypatc
     assert sorted(rig.timed, key=CANDIDATES.index) == CANDIDATES
     assert f"export KGEN_TABLES='{rig.path}'" in capsys.readouterr().out
     monkeypatch.setenv("KGEN_TABLES", str(rig.path))
-    assert select.menu(LAYER, True).choose(M, 108) == FASTEST
+    assert dispatch.dispatch_table(LAYER, True).choose(M, 108) == FASTEST
 
 
 def test_candidates_are_really_compiled(rig, monkeypatch):
     monkeypatch.setattr(jobs, "compile_all", compile_all)
-    monkeypatch.setattr(select, "ranked", lambda *problem: [RUNNER_UP, FASTEST])
+    monkeypatch.setattr(dispatch, "ranked", lambda *point: [RUNNER_UP, FASTEST])
     assert rig.tune("-j", "1") == 0 and rig.entry == FASTEST.tiling
 
 
@@ -277,10 +278,10 @@ def test_a_file_that_is_not_a_table_is_left_alone(rig):
 @pytest.mark.parametrize("scheme", ["w4a16", "w8a8"])
 def test_the_bench_times_a_right_kernel_and_refuses_a_wrong_one(scheme):
     spec = kgen.get_kernel(scheme, M, 64, 256).spec
-    timer = bench.Bench(spec.layer)
+    timer = bench.Bench(spec.problem)
     timer.prepare(M, floats=True)
     assert timer.microseconds(spec) > 0
-    short = MmaSpec(replace(spec.layer, n=48), M, 1, 1, 1, 1)  # leaves the last channels unwritten
+    short = MmaSpec(replace(spec.problem, n=48), M, 1, 1, 1, 1)  # leaves the last channels unwritten
     with pytest.raises(bench.WrongResultError):
         timer.microseconds(short)
 
@@ -288,16 +289,16 @@ def test_the_bench_times_a_right_kernel_and_refuses_a_wrong_one(scheme):
 @pytest.mark.gpu
 @pytest.mark.parametrize("changes", [{"experts": 4}, {"storage": "rows"}])
 def test_the_bench_times_experts_and_borrowed_weights(changes):
-    layer = replace(kgen.get_kernel("fp8", M, 64, 256).spec.layer, **changes)
-    timer = bench.Bench(layer)
+    problem = replace(kgen.get_kernel("fp8", M, 64, 256).spec.problem, **changes)
+    timer = bench.Bench(problem)
     timer.prepare(M, floats=False)
-    assert timer.microseconds(select.ranked(layer, M, floats=False)[0]) > 0
+    assert timer.microseconds(dispatch.ranked(problem, M, floats=False)[0]) > 0
 
 
 @pytest.mark.gpu
 def test_the_bench_does_not_keep_memory_for_each_kernel_that_it_times():
     spec = kgen.get_kernel("w4a16", 2048, 2048, 256).spec
-    timer = bench.Bench(spec.layer)
+    timer = bench.Bench(spec.problem)
     timer.prepare(2048, floats=False)
     reserved = []
     for _ in range(8):

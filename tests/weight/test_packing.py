@@ -90,6 +90,6 @@ def test_chunks_and_strides_leave_the_packing_alone(format, monkeypatch):
     layer = random_layer(format, 300, 512)
     whole = packing.pack(layer)
     monkeypatch.setattr(plain, "_chunk_values", SimpleNamespace(get=lambda: 1))
-    transposed = plain.PlainLayer(**vars(layer) | {"codes": layer.codes.T.contiguous().T})
+    transposed = plain.PlainWeight(**vars(layer) | {"codes": layer.codes.T.contiguous().T})
     assert torch.equal(packing.pack(transposed)["codes"], whole["codes"])
     assert same_layer(packing.unpack(format, 512, whole), layer)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from typing import ClassVar
 
 from kgen.jit.program import SHARED_BYTES
-from kgen.kernels.problem import INDEXED_TOKENS, Layer
+from kgen.kernels.problem import INDEXED_TOKENS, Problem
 
 SM_REGISTERS = 1 << 16
 RESERVED_SHARED_BYTES = 1024  # what the driver keeps of each block's shared memory
@@ -14,9 +14,13 @@ RESERVED_SHARED_BYTES = 1024  # what the driver keeps of each block's shared mem
 
 @dataclass(frozen=True)
 class GemmSpec:
-    layer: Layer
+    layer: Problem  # the released name of `problem`
 
     mainloop: ClassVar[str]
+
+    @property
+    def problem(self) -> Problem:
+        return self.layer
 
     @property
     def options(self) -> dict[str, int]:
@@ -31,14 +35,14 @@ class GemmSpec:
     def name(self) -> str:
         initials = {name: "".join(word[0] for word in name.split("_")) for name in self.options}
         tiling = (f"{initials[name]}{int(value)}" for name, value in self.options.items())
-        return "_".join(["kgen", self.layer.label, self.mainloop, *tiling])
+        return "_".join(["kgen", self.problem.label, self.mainloop, *tiling])
 
     @property
     def arch(self) -> str:
-        return self.layer.arch
+        return self.problem.arch
 
     def _schedule_fault(self, tokens: int) -> str | None:
-        if self.layer.schedule == "indices" and INDEXED_TOKENS % tokens:
+        if self.problem.schedule == "indices" and INDEXED_TOKENS % tokens:
             return "its tiles could straddle two experts"
         return None
 

@@ -10,7 +10,7 @@ from kgen.common.forks import cached_property
 from kgen.formats import FP8_BLOCK, ceil_div, round_up
 from kgen.jit.program import HOPPER
 from kgen.kernels.mainloops.base import SM_REGISTERS, GemmSpec
-from kgen.kernels.problem import FLOAT_BYTES, Layer
+from kgen.kernels.problem import FLOAT_BYTES, Problem
 from kgen.kernels.routing import most_token_tiles
 
 
@@ -63,17 +63,19 @@ class _Wgmma(GemmSpec):
 
     def grid(self, m: int, sms: int) -> int:
         """Unless K is split, blocks take tile after tile, so the card's worth is enough."""
-        tiles = most_token_tiles(self.layer, m, self.tokens) * ceil_div(self.layer.n, self.cluster_channels)
+        tiles = most_token_tiles(self.problem, m, self.tokens) * ceil_div(
+            self.problem.n, self.cluster_channels
+        )
         room = max(1, sms * self.resident // self.pair)
         return (tiles if self.split > 1 else min(tiles, room)) * self.cluster
 
     @property
     def steps(self) -> int:
-        return ceil_div(self.layer.blocks, self.blocks)
+        return ceil_div(self.problem.blocks, self.blocks)
 
     @property
     def box_bytes(self) -> int:
-        return gcd(self.blocks * self.layer.scheme.block_bytes, 128)
+        return gcd(self.blocks * self.problem.scheme.block_bytes, 128)
 
     @property
     def piece_columns(self) -> int:
@@ -82,7 +84,7 @@ class _Wgmma(GemmSpec):
     @property
     def out_alignment(self) -> int:
         """The bytes that its epilogue stores at once."""
-        n, size = self.layer.n, FLOAT_BYTES[self.layer.out_dtype]
+        n, size = self.problem.n, FLOAT_BYTES[self.problem.out_dtype]
         if self.split > 1:
             return 8 if n % 4 == 0 and size == 2 else size
         return size * gcd(n, 8 if self.staging else 1 if self.decodes else 2)
@@ -97,33 +99,36 @@ class _Wgmma(GemmSpec):
 
     @property
     def stage_groups(self) -> int:
-        layer = self.layer
-        return ceil_div(self.blocks * layer.scheme.block_k, layer.group_k) if layer.scheme.grouped else 0
+        problem = self.problem
+        return (
+            ceil_div(self.blocks * problem.scheme.block_k, problem.group_k) if problem.scheme.grouped else 0
+        )
 
     @property
     def step_scales(self) -> int:
         return 0
 
     @property
-    def step_slabs(self) -> int:
-        return self.blocks * self.layer.scheme.fields // 2
+    def step_atoms(self) -> int:
+        return self.blocks * self.problem.scheme.fields // 2
 
     @cached_property
-    def slabs(self) -> int:
+    def stage_atoms(self) -> int:
         """Few tokens go in deeper stages, to save barriers. Past two slabs, ptxas serializes the wgmmas."""
-        return gcd(self.step_slabs, 2 if self.tokens <= 32 else 1)
+        return gcd(self.step_atoms, 2 if self.tokens <= 32 else 1)
 
     @property
     def _weight_stage_bytes(self) -> int:
-        layer = self.layer
+        problem = self.problem
         return (
-            self.channels * (self.blocks * layer.scheme.block_bytes + self.stage_groups * layer.group_bytes)
+            self.channels
+            * (self.blocks * problem.scheme.block_bytes + self.stage_groups * problem.group_bytes)
             + 16
         )
 
     @property
     def _token_stage_bytes(self) -> int:
-        return self.slabs * self.tokens * 128 + 4 * max(1, self.step_scales) + 16
+        return self.stage_atoms * self.tokens * 128 + 4 * max(1, self.step_scales) + 16
 
     @property
     def _fixed_bytes(self) -> int:
@@ -131,8 +136,8 @@ class _Wgmma(GemmSpec):
             self.warpgroups * self.staging * self.piece_columns * 128
             + 4 * self.tokens
             + 8 * self.channels
-            + self.layer.schedule_bytes
-            + self.layer.scheme.decoder_bytes
+            + self.problem.schedule_bytes
+            + self.problem.scheme.decoder_bytes
             + 112
         )
 
@@ -146,8 +151,11 @@ class _Wgmma(GemmSpec):
     def _stages(self) -> tuple[int, int]:
         """Shared memory goes to whichever ring holds less of K. Weights come from further away."""
         room = self._spare_bytes
-        sizes, spans = (self._weight_stage_bytes, self._token_stage_bytes), (self.step_slabs, self.slabs)
-        useful = ceil_div(self.steps, self.split) * self.step_slabs if self.split > 1 else 1 << 20
+        sizes, spans = (
+            (self._weight_stage_bytes, self._token_stage_bytes),
+            (self.step_atoms, self.stage_atoms),
+        )
+        useful = ceil_div(self.steps, self.split) * self.step_atoms if self.split > 1 else 1 << 20
         limits = [max(2, min(24, ceil_div(useful, span))) for span in spans]
         stages = [2, 2]
         depths = (  # of each ring, before each stage that it could gain
@@ -200,12 +208,12 @@ class _Wgmma(GemmSpec):
 
     def fault(self) -> str | None:
         """Why this specialization cannot be built, if it cannot."""
-        layer = self.layer
-        if not serves_wgmma(layer):
+        problem = self.problem
+        if not serves_wgmma(problem):
             return "wgmma needs sm_90a, and weights and scales in a layout that it can copy"
         if min(self.warpgroups, self.row_tiles, self.columns, self.cluster, self.blocks, self.resident) < 1:
             return "its sizes must be positive"
-        if self.columns % (16 if layer.operand == "i8" and self.columns > 32 else 8):
+        if self.columns % (16 if problem.operand == "i8" and self.columns > 32 else 8):
             return "wgmma has no such width"
         if max(self.rows, self.columns) > 256:
             return "a copy is at most 256 rows high"
@@ -217,7 +225,7 @@ class _Wgmma(GemmSpec):
             return "a cluster is a pair, or up to 8 blocks with a step of K each"
         if self.tokens % (8 * self.pair):
             return "each block of a pair must fetch whole groups of 8 tokens"
-        if self.staging and not (can_stage(layer) and self.split == 1 and self.piece_columns >= 16):
+        if self.staging and not (can_stage(problem) and self.split == 1 and self.piece_columns >= 16):
             return "only whole pieces of 16-bit output can be staged"
         if not 0 <= self.staging <= self.pieces:
             return "its staging is out of range"
@@ -231,8 +239,8 @@ class _Wgmma(GemmSpec):
 
     def _sums_fit(self) -> bool:
         sums = 4 * self.tokens * (self.channels + 8)
-        weights = self.weight_stages * self.channels * self.blocks * self.layer.scheme.block_bytes
-        return sums <= weights + self.token_stages * self.slabs * self.tokens * 128
+        weights = self.weight_stages * self.channels * self.blocks * self.problem.scheme.block_bytes
+        return sums <= weights + self.token_stages * self.stage_atoms * self.tokens * 128
 
 
 @dataclass(frozen=True)
@@ -245,17 +253,17 @@ class WgmmaRsSpec(_Wgmma):
     @property
     def batch_fields(self) -> int:
         long_enough = self.row_tiles * self.columns * self.resident >= 128  # two blocks cover for each other
-        return 1 if long_enough or self.step_slabs % 2 else 2
+        return 1 if long_enough or self.step_atoms % 2 else 2
 
     @property
     def registers(self) -> int:
-        tile = self.columns // 2 + 16 * self.batch_fields + self.layer.scheme.block_bytes // 8
+        tile = self.columns // 2 + 16 * self.batch_fields + self.problem.scheme.block_bytes // 8
         # Experts of 8-bit weights with 8-byte groups spill without a wider margin.
-        crowded = self.layer.ragged and self.layer.scheme.bits == 8 and self.layer.group_bytes >= 8
-        return 32 + self.row_tiles * (tile + 2 * self.layer.group_bytes) + 8 * crowded
+        crowded = self.problem.ragged and self.problem.scheme.bits == 8 and self.problem.group_bytes >= 8
+        return 32 + self.row_tiles * (tile + 2 * self.problem.group_bytes) + 8 * crowded
 
     def fault(self) -> str | None:
-        if self.layer.scheme.decoder == "bytes":
+        if self.problem.scheme.decoder == "bytes":
             return "weights that need no decoding belong to the shared-memory mainloop"
         return super().fault()
 
@@ -280,40 +288,42 @@ class WgmmaSsSpec(_Wgmma):
 
     @property
     def step_scales(self) -> int:
-        return round_up(self.tokens + 4 + self.columns // self.run_columns, 4) if self.layer.group_k else 0
+        return round_up(self.tokens + 4 + self.columns // self.run_columns, 4) if self.problem.group_k else 0
 
     @property
     def registers(self) -> int:
         sums = 28 + self.row_tiles * self.columns // 2
-        if not self.layer.group_k:
+        if not self.problem.group_k:
             # The epilogue scales a piece at a time, and may carry it out in several narrow units.
-            return sums + 8 * (self.piece_columns == 64) + 8 * (self.layer.ragged and self.layer.n % 8 > 0)
+            return (
+                sums + 8 * (self.piece_columns == 64) + 8 * (self.problem.ragged and self.problem.n % 8 > 0)
+            )
         runs = self.columns // self.run_columns
-        return sums + self.columns // 2 + 3 * runs + 4 * self.layer.ragged
+        return sums + self.columns // 2 + 3 * runs + 4 * self.problem.ragged
 
     @property
     def _producers_spill(self) -> bool:
         """Looking up experts' tiles beside FP8 scales takes the most registers that producers ever need."""
-        layer = self.layer
-        if not (layer.ragged and layer.group_k):
+        problem = self.problem
+        if not (problem.ragged and problem.group_k):
             return False
-        by_channel, paired = layer.format.weight_scale != "block", self.pair > 1
+        by_channel, paired = problem.format.weight_scale != "block", self.pair > 1
         if by_channel and paired and self.steps == 1:
             return self.producer_registers <= 40
         return (by_channel or paired) and self.producer_registers < 40
 
     def fault(self) -> str | None:
-        if self.layer.scheme.decoder != "bytes" or self.blocks != 1:
+        if self.problem.scheme.decoder != "bytes" or self.blocks != 1:
             return "it takes weights that need no decoding, one block to a step"
         if self._producers_spill:
             return "it leaves its producers too few registers"
         return super().fault()
 
 
-def serves_wgmma(layer: Layer) -> bool:
-    plain = layer.storage in ("packed", "rows") and layer.scale_rows == FP8_BLOCK and not layer.exact
-    return layer.arch == HOPPER and plain
+def serves_wgmma(problem: Problem) -> bool:
+    plain = problem.storage in ("packed", "rows") and problem.scale_rows == FP8_BLOCK and not problem.exact
+    return problem.arch == HOPPER and plain
 
 
-def can_stage(layer: Layer) -> bool:
-    return FLOAT_BYTES[layer.out_dtype] == 2
+def can_stage(problem: Problem) -> bool:
+    return FLOAT_BYTES[problem.out_dtype] == 2

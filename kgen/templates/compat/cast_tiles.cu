@@ -2,7 +2,7 @@
 
 // Casts a matrix with rows of K to e4m3, one 128x128 tile to a block. A thread keeps eight columns of every
 // DOWN-th row in registers, so the input is read once.
-constexpr int K = {{ layer.k }};
+constexpr int K = {{ problem.k }};
 constexpr bool BY_COLUMN = {{ spec.by_column }};  // a scale for each column of the tile, not one for it all
 constexpr bool TOKENS_GROUPED = true;
 constexpr int TILE = 128, ACROSS = TILE / 8, DOWN = THREADS / ACROSS, DEPTH = TILE / DOWN, WARPS = THREADS / 32;

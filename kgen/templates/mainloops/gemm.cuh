@@ -3,9 +3,9 @@
 // The fragment contract. A weight row is a run of blocks, and a block is SEGMENTS segments of 64 bytes.
 // It decodes to FIELDS segments of operand bytes: given word j of each stored segment, the decoder
 // returns word j of any one field. It never learns j, so a mainloop may deal words to lanes as it likes.
-constexpr int N = {{ layer.n }};
-constexpr int K = {{ layer.k }};
-constexpr int EXPERTS = {{ layer.experts }};
+constexpr int N = {{ problem.n }};
+constexpr int K = {{ problem.k }};
+constexpr int EXPERTS = {{ problem.experts }};
 constexpr int BITS = {{ scheme.bits }};
 constexpr int BLOCK_K = {{ scheme.block_k }};
 constexpr int BLOCKS = ceil_div(K, BLOCK_K);
@@ -13,17 +13,17 @@ constexpr int BLOCK_BYTES = BLOCK_K * BITS / 8;
 constexpr int SEGMENTS = BLOCK_BYTES / 64;
 constexpr int FIELDS = {{ scheme.fields }};
 constexpr int FIELD_K = BLOCK_K / FIELDS;
-constexpr int WEIGHT_ROW_BYTES = {{ layer.weight_row_bytes }};
-constexpr int TOKEN_ROW_BYTES = {{ layer.operand_row_bytes }};
-constexpr bool WEIGHTS_ALIGNED = {{ layer.weights_aligned }};
-constexpr bool BORROWED = {{ layer.borrowed }};  // the kernel ahead may still be writing the weights
+constexpr int WEIGHT_ROW_BYTES = {{ problem.weight_row_bytes }};
+constexpr int TOKEN_ROW_BYTES = {{ problem.operand_row_bytes }};
+constexpr bool WEIGHTS_ALIGNED = {{ problem.weights_aligned }};
+constexpr bool BORROWED = {{ problem.borrowed }};  // the kernel ahead may still be writing the weights
 
-constexpr int GROUP_K = {{ layer.group_k }};  // weights that share a Group; 0 where the epilogue scales alone
-constexpr bool PROMOTED = {{ layer.promoted }};  // a group's sum needs scaling, unless its operands have been
-constexpr int GROUPS = {{ layer.groups }};
+constexpr int GROUP_K = {{ problem.group_k }};  // weights that share a Group; 0 where the epilogue scales alone
+constexpr bool PROMOTED = {{ problem.promoted }};  // a group's MMA result needs scaling, unless its operands have been
+constexpr int GROUPS = {{ problem.groups }};
 constexpr int GROUP_PITCH = ceil_div(N, 4) * 4;  // a weight row's own are stored as [GROUPS][GROUP_PITCH]
-constexpr bool TOKENS_SCALED = {{ layer.tokens_scaled }};  // by one scale a token, in the epilogue
-constexpr bool TOKENS_GROUPED = {{ layer.tokens_grouped }};  // or by one for each group
+constexpr bool TOKENS_SCALED = {{ problem.tokens_scaled }};  // by one scale a token, in the epilogue
+constexpr bool TOKENS_GROUPED = {{ problem.tokens_grouped }};  // or by one for each group
 
 constexpr int TOKENS = {{ spec.tokens }};  // a block's tile
 constexpr int CHANNELS = {{ spec.channels }};
@@ -32,10 +32,10 @@ constexpr int CLUSTER_CHANNELS = {{ spec.cluster_channels }};  // those of block
 constexpr int DECODER_BYTES = {{ scheme.decoder_bytes }};  // its own, at the start of shared memory
 constexpr int DECODING_THREADS = {{ spec.decoding_threads }};  // the first of the block, which each make a Decoder
 
-using Operand = {{ layer.operand }};
-using Sum = {{ layer.sum }};
-using Out = {{ layer.out_dtype }};
-using Half = {{ "f16" if layer.out_dtype == "f16" else "bf16" }};  // Out, where that has 16 bits
+using Operand = {{ problem.operand }};
+using Accumulator = {{ problem.sum }};
+using Out = {{ problem.out_dtype }};
+using Half = {{ "f16" if problem.out_dtype == "f16" else "bf16" }};  // Out, where that has 16 bits
 
 {% include "chunks.cuh" %}
 
@@ -65,7 +65,7 @@ struct alignas(64) Params {
   const int* routes;  // the schedule's
   int m;
   int short_tokens;  // the height of the tokens' short box
-  bool paced;  // the next kernel may start only once this one is past its wait
+  bool late_trigger;  // the next kernel may start only once this one is past its PDL wait
 };
 
 // The group at `k` from the start of a block. Padding past K takes the last one's scales.
@@ -77,7 +77,7 @@ DEVICE u32 group_at(u32 block, u32 k) {
 // What a Group holds for the first or the second 32 bytes of a field, if a scale rule tells them apart.
 template <class AnyGroup> DEVICE AnyGroup in_half(AnyGroup group, int) { return group; }
 
-{% include "formats/scales/" ~ layer.scale_rule ~ ".cuh" %}
+{% include "formats/scales/" ~ problem.scale_rule ~ ".cuh" %}
 
 {% include "formats/decoders/" ~ scheme.decoder ~ ".cuh" %}
 
@@ -93,7 +93,7 @@ DEVICE Weights weights_of(const Params& p, int expert) {
 }
 
 DEVICE Strided::Pending fetch_channel_scale(const Weights& w, int channel) {
-  return Finish::CHANNELS_SCALED ? w.scales.fetch(Finish::scale_index(channel)) : Strided::Pending{};
+  return Scaling::CHANNELS_SCALED ? w.scales.fetch(Scaling::scale_index(channel)) : Strided::Pending{};
 }
 
 struct Place { int token, channel; };
@@ -111,7 +111,7 @@ DEVICE Place corner_at(u32 index, int m) {
 
 // A Schedule lives in shared memory and numbers the tiles. The whole block calls prepare() first, which says
 // whether it has any. In a RAGGED one, a tile's spare rows may be another expert's, and must not be stored.
-{% include "schedules/" ~ layer.schedule ~ ".cuh" %}
+{% include "schedules/" ~ problem.schedule ~ ".cuh" %}
 
 DEVICE Out rounded(float value) {
   return from_bits<Out>(SAME<Out, f32> ? ptx::as_bits(value) : ptx::pack<Half>(value, 0.f));

@@ -3,12 +3,12 @@
 {% include "mainloops/gemm.cuh" %}
 
 // The mma.sync mainloop. Weights are operand A and go straight from global memory to registers;
-// tokens are operand B, and most feeds stage them in shared memory.
+// tokens are operand B, and most producers stage them in shared memory.
 //
 //                  K, in blocks
 //             | 0 | 1 | 2 | 0 | 1 | 2 | ...     A round is one block for each of WARPS_K warps, and a
 //   CHANNELS  | 3 | 4 | 5 | 3 | 4 | 5 | ...     warp keeps DEPTH rounds in flight. Its block is ROW_TILES
-//             '-- round --'                     tiles of 16 rows high. Warps add up their sums at the end.
+//             '-- round --'                     tiles of 16 rows high. Warps add up their accumulators at the end.
 constexpr int ROW_TILES = {{ spec.row_tiles }};
 constexpr int WARPS_K = {{ spec.warps_k }};
 constexpr int DEPTH = {{ spec.depth }};
@@ -16,7 +16,7 @@ constexpr int STAGES = {{ spec.stages }};  // of tokens: 1 holds all of K; other
 constexpr bool STAGED = {{ spec.staged }};  // or they never enter shared memory
 constexpr int OCTETS = ceil_div(TOKENS, 8);
 constexpr int ROUNDS = ceil_div(BLOCKS, WARPS_K);
-constexpr int LAPS = ceil_div(ROUNDS, DEPTH);
+constexpr int ITERATIONS = ceil_div(ROUNDS, DEPTH);
 constexpr int STAGE_BLOCKS = STAGES == 1 ? BLOCKS : DEPTH * WARPS_K;
 constexpr int STAGE_BYTES = STAGED * STAGE_BLOCKS * FIELDS * 64;
 constexpr int RUN_FIELDS = GROUP_K ? smaller(GROUP_K / FIELD_K, FIELDS) : FIELDS;  // fields under one scale
@@ -26,25 +26,25 @@ constexpr int RUNS = FIELDS / RUN_FIELDS;
 struct Shared {
   // Both paddings keep a warp's accesses in different banks.
   alignas(16) u8 tokens[STAGES][TOKENS][STAGE_BYTES + 64];
-  Sum sums[WARPS_K][TOKENS][CHANNELS + 4];
+  Accumulator partials[WARPS_K][TOKENS][CHANNELS + 4];
   float token_scales[TOKENS][TOKENS_GROUPED ? GROUPS : 1];
   alignas(16) float scratch[THREADS / 32];
   Schedule schedule;
 };
 
 // One block of one warp, which waits in `slot` of its ring.
-struct Turn { int lap, slot, warp_k, block; };
+struct Turn { int iteration, slot, warp_k, block; };
 
 // The token that a lane holds in operand B. Those past the end repeat the last one.
 DEVICE int lane_token(int octet, int rows) { return smaller(8 * octet + threadIdx.x % 32 / 4, rows - 1); }
 
-{% include "formats/loaders/" ~ layer.loader ~ ".cuh" %}
+{% include "formats/loaders/" ~ problem.loader ~ ".cuh" %}
 
-{% if spec.fused and layer.preparation %}
-{% include "prologues/" ~ layer.preparation ~ ".cuh" %}
+{% if spec.fused and problem.preparation %}
+{% include "prologues/" ~ problem.preparation ~ ".cuh" %}
 
 {% endif %}
-{% include "mainloops/mma/" ~ spec.token_feed ~ ".cuh" %}
+{% include "mainloops/mma/" ~ spec.token_producer ~ ".cuh" %}
 
 // A lane's two rows of each tile.
 struct LaneRows {
@@ -78,7 +78,7 @@ struct BlockWords {
   }
 };
 
-// Weights that may not be loaded before the wait can still be brought as far as L2. Several kernels may be
+// Weights that may not be loaded before the PDL wait can still be brought as far as L2. Several kernels may be
 // doing so at once, and past about 6 MB each they evict one another's.
 DEVICE void prefetch_weights(const Weights& w, Tile tile, int warp) {
   constexpr int BYTES = smaller((6 << 20) / N / 128 * 128, WEIGHT_ROW_BYTES);
@@ -88,21 +88,21 @@ DEVICE void prefetch_weights(const Weights& w, Tile tile, int warp) {
     ptx::prefetch_l2(w.codes + i64(channel) * WEIGHT_ROW_BYTES, BYTES);
 }
 
-// The loop runs once. Without it ptxas moves the wait up, past work that could be done while waiting.
+// The loop runs once. Without it ptxas moves the PDL wait up, past work that could be done while waiting.
 DEVICE void wait_in_place() {
 #pragma unroll 1
   for (int turns = ptx::opaque_zero(); turns >= 0; --turns) ptx::wait_for_inputs();
 }
 
-using Sums = Sum[ROW_TILES][OCTETS][4];
+using Accumulators = Accumulator[ROW_TILES][OCTETS][4];
 
 // Lane t holds bytes 16 t to 16 t + 15 of the field in both operands. That is not the order mma.sync
-// defines, but a sum does not mind as long as both agree.
-DEVICE void multiply_field(Sums& sums, const BlockWords& w, const Decoder& decode, int field,
-                           Tokens& feed, Turn turn) {
+// defines, but a dot product does not mind as long as both agree.
+DEVICE void multiply_field(Accumulators& acc, const BlockWords& w, const Decoder& decode, int field,
+                           Tokens& producer, Turn turn) {
   Chunk b[OCTETS];
 #pragma unroll
-  for (int octet = 0; octet < OCTETS; ++octet) b[octet] = feed.operands(turn, field, octet);
+  for (int octet = 0; octet < OCTETS; ++octet) b[octet] = producer.operands(turn, field, octet);
 #pragma unroll
   for (int word = 0; word < 4; word += 2)
 #pragma unroll
@@ -115,14 +115,14 @@ DEVICE void multiply_field(Sums& sums, const BlockWords& w, const Decoder& decod
       }
 #pragma unroll
       for (int octet = 0; octet < OCTETS; ++octet)
-        ptx::mma<Operand>(sums[tile][octet], a, b[octet].words[word], b[octet].words[word + 1]);
+        ptx::mma<Operand>(acc[tile][octet], a, b[octet].words[word], b[octet].words[word + 1]);
     }
-  feed.done_with(turn, field);
+  producer.done_with(turn, field);
 }
 
-// sums += partial * the group's scales, in float32.
-DEVICE void promote(const Weights& w, const Shared& s, Sums& sums, const Sums& partial, const BlockWords& block,
-                    int run, int group, int rows) {
+// accumulators += partial * the group's scales, in float32.
+DEVICE void promote(const Weights& w, const Shared& s, Accumulators& acc, const Accumulators& partial,
+                    const BlockWords& block, int run, int group, int rows) {
 #pragma unroll
   for (int tile = 0; tile < ROW_TILES; ++tile)
 #pragma unroll
@@ -132,11 +132,11 @@ DEVICE void promote(const Weights& w, const Shared& s, Sums& sums, const Sums& p
         float scale = group_scale(w, block.groups[tile][i / 2][run], group);
         const int token = smaller(8 * octet + threadIdx.x % 4 * 2 + i % 2, rows - 1);
         if (TOKENS_GROUPED) scale *= s.token_scales[token][group];
-        sums[tile][octet][i] = fmaf(partial[tile][octet][i], scale, sums[tile][octet][i]);
+        acc[tile][octet][i] = fmaf(partial[tile][octet][i], scale, acc[tile][octet][i]);
       }
 }
 
-DEVICE void share_sums(Sum (&to)[TOKENS][CHANNELS + 4], const Sums& sums, int first_row) {
+DEVICE void share_partials(Accumulator (&to)[TOKENS][CHANNELS + 4], const Accumulators& acc, int first_row) {
 #pragma unroll
   for (int tile = 0; tile < ROW_TILES; ++tile)
 #pragma unroll
@@ -144,7 +144,7 @@ DEVICE void share_sums(Sum (&to)[TOKENS][CHANNELS + 4], const Sums& sums, int fi
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int token = 8 * octet + threadIdx.x % 4 * 2 + i % 2;
-        if (token < TOKENS) to[token][first_row + 16 * tile + i / 2 * 8] = sums[tile][octet][i];
+        if (token < TOKENS) to[token][first_row + 16 * tile + i / 2 * 8] = acc[tile][octet][i];
       }
 }
 
@@ -156,7 +156,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.resident }})
   const int warp_k = ROUNDS == 1 ? warp % WARPS_K : ptx::shuffle(warp % WARPS_K, 0);
   const int first_row = warp / WARPS_K * 16 * ROW_TILES + g;
 
-  if (!p.paced) ptx::launch_dependents();
+  if (!p.late_trigger) ptx::launch_dependents();
   if (!s.schedule.prepare(p, blockIdx.x)) return;
   const Tile tile = s.schedule.at(p, blockIdx.x);
   const Weights w = weights_of(p, tile.expert);
@@ -167,12 +167,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.resident }})
   const int own_token = threadIdx.x / CHANNELS;
   const bool stores = own_token < rows && tile.channel + own_row < N;
   if (threadIdx.x < CHANNELS) {
-    if (BORROWED && Finish::CHANNELS_SCALED) w.scales.prefetch(Finish::scale_index(own_channel));
+    if (BORROWED && Scaling::CHANNELS_SCALED) w.scales.prefetch(Scaling::scale_index(own_channel));
     biases.prefetch(own_channel);
   }
   prefetch_weights(w, tile, warp);
   const LaneRows lane(w, tile.channel + first_row);
-  Tokens feed(p, s, tile.token, rows);
+  Tokens producer(p, s, tile.token, rows);
   Out* out = p.out + (tile.token + own_token) * p.out_pitch + own_channel;
   ptx::pin_global(out);
 
@@ -181,8 +181,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.resident }})
 #pragma unroll
   for (int d = 0; d < DEPTH; ++d) ring[d].fetch(w, lane, d * WARPS_K + warp_k);
   const Decoder decode(w);
-  feed.fetch_tables();
-  const Finish finish(p);
+  producer.fetch_tables();
+  const Scaling scaling(p);
   Strided::Pending channel_scale = {}, bias = {};
   if (!BORROWED) {
     channel_scale = fetch_channel_scale(w, own_channel);
@@ -190,46 +190,46 @@ extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.resident }})
   }
 
 #pragma unroll
-  for (int d = 0; d < DEPTH; ++d) feed.fetch(d, d * WARPS_K + warp_k);
+  for (int d = 0; d < DEPTH; ++d) producer.fetch(d, d * WARPS_K + warp_k);
   if (stores) {
     if (BORROWED) channel_scale = fetch_channel_scale(w, own_channel);
     bias = biases.fetch(own_channel, Strided::MINUS_ZERO);
   }
-  feed.start();
-  if (p.paced) ptx::launch_dependents();
+  producer.start();
+  if (p.late_trigger) ptx::launch_dependents();
 
-  Sums sums = {};
+  Accumulators acc = {};
 #pragma unroll 1
-  for (int lap = 0; lap < LAPS; ++lap) {
-    feed.await(lap);
+  for (int iteration = 0; iteration < ITERATIONS; ++iteration) {
+    producer.await(iteration);
 #pragma unroll
     for (int d = 0; d < DEPTH; ++d) {
-      const int block = (lap * DEPTH + d) * WARPS_K + warp_k;
+      const int block = (iteration * DEPTH + d) * WARPS_K + warp_k;
       if (block >= BLOCKS) break;  // also keeps ptxas from starting several blocks at once, and spilling
 #pragma unroll
       for (int run = 0; run < RUNS; ++run) {
-        Sums partial = {};
+        Accumulators partial = {};
 #pragma unroll
         for (int field = run * RUN_FIELDS; field < (run + 1) * RUN_FIELDS; ++field)
-          multiply_field(PROMOTED ? partial : sums, ring[d], decode, field, feed, {lap, d, warp_k, block});
-        if (PROMOTED) promote(w, s, sums, partial, ring[d], run, group_at(block, run * RUN_K), rows);
+          multiply_field(PROMOTED ? partial : acc, ring[d], decode, field, producer, {iteration, d, warp_k, block});
+        if (PROMOTED) promote(w, s, acc, partial, ring[d], run, group_at(block, run * RUN_K), rows);
       }
       if (ROUNDS <= DEPTH) continue;
       ring[d].fetch(w, lane, block + DEPTH * WARPS_K);
-      feed.fetch(d, block + DEPTH * WARPS_K);
+      producer.fetch(d, block + DEPTH * WARPS_K);
     }
   }
 
-  share_sums(s.sums[warp_k], sums, first_row);
-  feed.publish_scales();
+  share_partials(s.partials[warp_k], acc, first_row);
+  producer.publish_scales();
   ptx::sync_block();
 
   if (!stores) return;
   for (int token = own_token; token < rows; token += THREADS / CHANNELS, out += THREADS / CHANNELS * p.out_pitch) {
-    Sum sum = s.sums[0][token][own_row];
+    Accumulator acc = s.partials[0][token][own_row];
 #pragma unroll
-    for (int other = 1; other < WARPS_K; ++other) sum += s.sums[other][token][own_row];
+    for (int other = 1; other < WARPS_K; ++other) acc += s.partials[other][token][own_row];
     const float token_scale = TOKENS_SCALED ? s.token_scales[token][0] : 1.f;
-    *out = rounded(finish(Decoder::total(sum), token_scale, channel_scale.value()) + bias.value());
+    *out = rounded(scaling(Decoder::total(acc), token_scale, channel_scale.value()) + bias.value());
   }
 }

@@ -1,8 +1,8 @@
 {% include "prelude.cuh" %}
 
 // Quantizes activations to 8 bits, one token to a block.
-constexpr int K = {{ layer.k }};
-constexpr bool TOKENS_GROUPED = {{ layer.tokens_grouped }};  // a scale for each 128 values, not one a token
+constexpr int K = {{ problem.k }};
+constexpr bool TOKENS_GROUPED = {{ problem.tokens_grouped }};  // a scale for each 128 values, not one a token
 
 {% include "chunks.cuh" %}
 
@@ -14,7 +14,7 @@ struct Params {
   u8* out;  // rows are padded to 16 bytes
   float* scales;
   i64 token_stride, group_stride;
-  const float* static_scale;  // or null. It is part of a Weight, so it may be read before the wait
+  const float* static_scale;  // or null. It is part of a Weight, so it may be read before the PDL wait
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) {{ spec.name }}(const __grid_constant__ Params p) {

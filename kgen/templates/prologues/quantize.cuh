@@ -1,4 +1,4 @@
-using Input = {{ layer.dtype }};
+using Input = {{ problem.dtype }};
 
 // What a run of values is multiplied by, given the largest of them, and the scale that undoes it.
 // A static scale, unless it is zero, takes that scale's place, and values beyond its reach saturate.
@@ -6,7 +6,7 @@ using Input = {{ layer.dtype }};
 struct Range {
   float multiplier, scale;
 
-{% if layer.operand == "i8" %}
+{% if problem.operand == "i8" %}
   bool saturates;
 
   DEVICE explicit Range(float largest, float static_scale = 0.f) : saturates(static_scale != 0.f) {
@@ -22,7 +22,7 @@ struct Range {
   DEVICE u32 pair(float a, float b) const { return ptx::prmt(code(a), code(b), 0x40); }
 {% else %}
   DEVICE explicit Range(float largest, float static_scale = 0.f) {
-    constexpr bool UE8M0 = {{ layer.format.ue8m0 }};
+    constexpr bool UE8M0 = {{ problem.format.ue8m0 }};
     scale = ptx::max_or_nan(largest, 1e-4f) * (1.f / 448.f);
     if (UE8M0 && scale == scale) scale = ptx::as_float((ptx::as_bits(scale) + 0x7FFFFF) & 0x7F800000);
     if (static_scale != 0.f) scale = largest * 0.f + static_scale;

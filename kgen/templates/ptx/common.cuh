@@ -23,7 +23,7 @@ DEVICE void sync_warp() { __syncwarp(); }
 DEVICE int shuffle(int value, int lane) { return __shfl_sync(~0u, value, lane); }
 DEVICE float shuffle_xor(float value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
 
-// Dependent launch. Until wait_for_inputs returns, earlier kernels may still be running.
+// Programmatic dependent launch (PDL). Until wait_for_inputs returns, earlier kernels may still be running.
 {% if capability >= 90 %}
 DEVICE void launch_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
 DEVICE void wait_for_inputs() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
@@ -35,7 +35,7 @@ DEVICE bool elect() {
                : "=r"(chosen));
   return chosen;
 }
-// A hint, so it is safe before the wait. The address and the size are multiples of 16.
+// A hint, so it is safe before the PDL wait. The address and the size are multiples of 16.
 DEVICE void prefetch_l2(const void* p, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(p), "r"(bytes));
 }

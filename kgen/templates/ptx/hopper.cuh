@@ -27,7 +27,7 @@ DEVICE void init_barrier(Barrier& b, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(shared_address(&b)), "r"(arrivals) : "memory");
 }
 DEVICE void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
-// Orders this thread's ordinary accesses to shared memory before those of the copy engine.
+// Orders this thread's ordinary accesses to shared memory before those of TMA.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 DEVICE void arrive(Barrier& b) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(shared_address(&b)) : "memory");
@@ -126,19 +126,19 @@ template <int PENDING> DEVICE void wgmma_wait() {
 
 {% set count = spec.columns // 2 %}
 {% set first = count + (4 if spec.decodes else 1) %}
-{% set types = "s32.s8.s8" if layer.sum == "int" else ["f32", layer.operand, layer.operand] | join(".") %}
-{% set signs_and_order = {"i8": "", "e4m3": ", 1, 1"}.get(layer.operand, ", 1, 1, 0") %}
+{% set types = "s32.s8.s8" if problem.sum == "int" else ["f32", problem.operand, problem.operand] | join(".") %}
+{% set signs_and_order = {"i8": "", "e4m3": ", 1, 1"}.get(problem.operand, ", 1, 1, 0") %}
 // Starts d = a * b + (accumulate ? d : 0), for 64 rows of a and 32 bytes of K.
 // A u64 operand is a descriptor of a tile in shared memory.
-template <class T, class Sum>
-DEVICE void wgmma(Sum (&d)[{{ count }}], {{ "const u32 (&a)[4]" if spec.decodes else "u64 a" }}, u64 b,
+template <class T, class Accumulator>
+DEVICE void wgmma(Accumulator (&d)[{{ count }}], {{ "const u32 (&a)[4]" if spec.decodes else "u64 a" }}, u64 b,
                   bool accumulate) {
-  static_assert(SAME<T, {{ layer.operand }}>);
+  static_assert(SAME<T, {{ problem.operand }}>);
   asm volatile(
       "{\n.reg .pred accumulate;\nsetp.ne.b32 accumulate, %{{ first + 1 }}, 0;\n"
-      "wgmma.mma_async.sync.aligned.m64n{{ spec.columns }}k{{ layer.step_k }}.{{ types }} "
+      "wgmma.mma_async.sync.aligned.m64n{{ spec.columns }}k{{ problem.step_k }}.{{ types }} "
       "{{ operands(0, count) }}, "
       "{{ operands(count, 4) if spec.decodes else "%" ~ count }}, %{{ first }}, accumulate{{ signs_and_order }};\n}"
-      : {{ constraints("+r" if layer.sum == "int" else "+f", "d", count) }}
+      : {{ constraints("+r" if problem.sum == "int" else "+f", "d", count) }}
       : {{ constraints("r", "a", 4) if spec.decodes else '"l"(a)' }}, "l"(b), "r"(int(accumulate)));
 }

@@ -39,7 +39,7 @@ struct Schedule {
     const int down = index / ACROSS;
     int expert = 0;
 #pragma unroll
-    for (int step = {{ 2 ** (layer.experts - 1).bit_length() // 2 }}; step > 0; step /= 2)
+    for (int step = {{ 2 ** (problem.experts - 1).bit_length() // 2 }}; step > 0; step /= 2)
       if (tiles_before[smaller(expert + step, EXPERTS)] <= down) expert += step;
     const Span span = spans[expert];
     const Place corner = corner_at(index - tiles_before[expert] * ACROSS, span.end - span.first);

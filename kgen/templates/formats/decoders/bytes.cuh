@@ -2,5 +2,5 @@
 struct Decoder {
   DEVICE explicit Decoder(const Weights&) {}
   DEVICE u32 operator()(const u32 (&words)[SEGMENTS], int field, Group) const { return words[field]; }
-  static DEVICE float total(Sum sum) { return float(sum); }
+  static DEVICE float total(Accumulator acc) { return float(acc); }
 };

@@ -8,5 +8,5 @@ struct Decoder {
   DEVICE u32 operator()(const u32 (&words)[SEGMENTS], int field, Group) const {
     return codebook.look_up(words[0], field);
   }
-  static DEVICE float total(Sum sum) { return float(sum); }
+  static DEVICE float total(Accumulator acc) { return float(acc); }
 };

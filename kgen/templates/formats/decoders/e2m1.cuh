@@ -6,7 +6,7 @@ struct Decoder {
   static constexpr u32 BOTH = 0x10001, MINUS = 0x8000;
 
   DEVICE explicit Decoder(const Weights&) {}
-  static DEVICE float total(Sum sum) { return sum * Group::UNIT; }
+  static DEVICE float total(Accumulator acc) { return acc * Group::UNIT; }
 
   DEVICE u32 operator()(const u32 (&words)[SEGMENTS], int field, Group group) const {
     const int bit = field % 2 * 4;

@@ -1,5 +1,5 @@
 // Decoder: signed integers, stored with 2^(BITS - 1) added. Field f is at bit f * BITS of each byte.
-// A code goes to the top of its byte, where it needs no sign extension, and the sum is shifted back.
+// A code goes to the top of its byte, where it needs no sign extension, and the accumulator is shifted back.
 struct Decoder {
   static constexpr int SPARE = 8 - BITS;
   DEVICE explicit Decoder(const Weights&) {}
@@ -7,5 +7,5 @@ struct Decoder {
     constexpr u32 TOP_BITS = (0xFF << SPARE & 0xFF) * 0x01010101u;
     return ptx::lop3<(0xF0 & 0xCC) ^ 0xAA>(words[0] << (SPARE - field * BITS), TOP_BITS, 0x80808080);
   }
-  static DEVICE float total(Sum sum) { return float(sum >> SPARE); }
+  static DEVICE float total(Accumulator acc) { return float(acc >> SPARE); }
 };

@@ -16,7 +16,7 @@ struct Decoder {
     }
     ptx::sync_threads(1, DECODING_THREADS);
   }
-  static DEVICE float total(Sum sum) { return sum; }
+  static DEVICE float total(Accumulator acc) { return acc; }
 
   DEVICE u32 operator()(const u32 (&words)[SEGMENTS], int field, Group) const {
     const u32 offset = ptx::dot_bytes(words[0], 128u << 8 * field, own_bank);

@@ -1,7 +1,7 @@
 // Decoder: unsigned integers less their group's zero point, exactly, as 16-bit floats.
 // Each half of a word holds PER_WORD fields. Read as a float, a small integer is a subnormal number in
 // proportion to it, so a mask and one multiply-add convert a pair. No one factor can lift a subnormal
-// to 1, so weights come out in units of 1 / LIFT, and the sum makes up for it.
+// to 1, so weights come out in units of 1 / LIFT, and the accumulator makes up for it.
 struct Decoder {
   static constexpr int MANTISSA = SAME<Operand, f16> ? 10 : 7;
   static constexpr int TOP_EXPONENT = SAME<Operand, f16> ? 30 : 254;
@@ -11,7 +11,7 @@ struct Decoder {
   static constexpr int IN_PLACE = (MANTISSA + 1) / BITS * BITS;  // the low bits that stay in proportion
 
   DEVICE explicit Decoder(const Weights&) {}
-  static DEVICE float total(Sum sum) { return sum * LIFT; }
+  static DEVICE float total(Accumulator acc) { return acc * LIFT; }
 
   // The largest power of two, less what a code gains by starting at `bit`.
   static DEVICE u32 factor(int bit) { return (TOP_EXPONENT - bit) << MANTISSA; }

@@ -3,9 +3,9 @@ DEVICE Group fetch_group(const Weights& w, int channel, u32 group) {
 }
 
 // A factor for each row is left to the epilogue, so that scaled weights stay within fp16's range.
-struct Finish {
+struct Scaling {
   static constexpr bool CHANNELS_SCALED = true;
   static DEVICE int scale_index(int channel) { return channel; }
-  DEVICE explicit Finish(const Params&) {}
-  DEVICE float operator()(float sum, float, float channel) const { return sum * channel; }
+  DEVICE explicit Scaling(const Params&) {}
+  DEVICE float operator()(float acc, float, float channel) const { return acc * channel; }
 };

@@ -5,7 +5,7 @@ struct Group {
   DEVICE float scale() const { return ptx::as_float(word); }
   DEVICE float scale_to_round() const { return scale(); }
 };
-{% elif layer.format.scale_bits == 16 %}
+{% elif problem.format.scale_bits == 16 %}
 struct Group {
   u32 word;  // a 16-bit scale leaves the low byte of its float32 free
   DEVICE float scale() const { return ptx::as_float(word & ~0xFFu); }
@@ -21,7 +21,7 @@ struct alignas(8) Group {
 };
 {% endif %}
 
-// A mainloop scales either a group's partial sum or its decoded weights.
+// A mainloop scales either a group's MMA result or its decoded weights.
 DEVICE float group_scale(const Weights&, Group group, int) { return group.scale(); }
 DEVICE u32 scale_operand(u32 operand, Group group) {
   const float scale = group.scale_to_round();

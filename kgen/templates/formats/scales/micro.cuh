@@ -1,7 +1,7 @@
 // Scale rule: a one-byte scale for each 16 or 32 weights. A Group holds a whole block's, a byte for each
-// field. Its product with a 4-bit float is exact, so the decoder applies it and no sum is promoted.
+// field. Its product with a 4-bit float is exact, so the decoder applies it and nothing is promoted.
 // pair(odd) is what to multiply the even or the odd fields' subnormal operands by, to count them in UNITs.
-{% if layer.format.group_size == 32 %}
+{% if problem.format.group_size == 32 %}
 // These are UE8M0 exponents, moved up so that a row's largest is 254.
 struct Group {
   static constexpr float UNIT = 0.5f;

@@ -1,4 +1,4 @@
-// Nothing changes along K, so the whole sum is scaled once.
+// Nothing changes along K, so the whole accumulator is scaled once.
 struct Group {};
 DEVICE Group fetch_group(const Weights&, int, int) { return {}; }
 DEVICE float group_scale(const Weights&, Group, int) { return 1.f; }

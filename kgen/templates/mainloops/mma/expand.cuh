@@ -14,7 +14,7 @@ struct Tokens : GivenTokens, StagedTokens {
     fetch_scales();
     expand_rows<THREADS>(codebook, x, p.x_pitch, s.tokens[0][0], sizeof(s.tokens[0][0]), rows, threadIdx.x);
   }
-  DEVICE void await(int lap) const {
-    if (lap == 0) ptx::sync_block();
+  DEVICE void await(int iteration) const {
+    if (iteration == 0) ptx::sync_block();
   }
 };

@@ -15,8 +15,8 @@ struct Tokens : StagedTokens {
   DEVICE void start() {
     quantize_row<TEAM, STAGE_BYTES>(x, s.tokens[0][token], s.token_scales[token], 1, s.scratch);
   }
-  DEVICE void await(int lap) const {
-    if (lap == 0) ptx::sync_block();
+  DEVICE void await(int iteration) const {
+    if (iteration == 0) ptx::sync_block();
   }
   DEVICE void publish_scales() const {}
 };

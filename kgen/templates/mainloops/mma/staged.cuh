@@ -11,7 +11,7 @@ struct StagedTokens {
   DEVICE void done_with(Turn, int) {}
   DEVICE Chunk operands(Turn turn, int field, int octet) const {
     const int within_stage = STAGES == 1 ? turn.block : turn.slot * WARPS_K + turn.warp_k;
-    const int offset = turn.lap % STAGES * sizeof(Shared::tokens[0]) + within_stage * FIELDS * 64;
+    const int offset = turn.iteration % STAGES * sizeof(Shared::tokens[0]) + within_stage * FIELDS * 64;
     return *reinterpret_cast<const Chunk*>(starts[octet] + offset + 64 * field);
   }
 };

@@ -1,11 +1,11 @@
 constexpr int WARPS = 4 * WARPGROUPS;  // of consumers
 constexpr int STEPS = ceil_div(BLOCKS, STEP_BLOCKS);
 constexpr int STEP_BYTES = STEP_BLOCKS * BLOCK_BYTES;
-constexpr int STEP_SLABS = STEP_BLOCKS * FIELDS / 2;
+constexpr int STEP_ATOMS = STEP_BLOCKS * FIELDS / 2;
 constexpr int BOXES = STEP_BYTES / BOX_BYTES;
 constexpr int PIECE_BYTES = 64 * PIECE_COLUMNS * 2;
 
-using Sums = Sum[ROW_TILES][COLUMNS / 2];
+using Accumulators = Accumulator[ROW_TILES][COLUMNS / 2];
 
 template <int STAGES> struct Ring {
   Barrier full[STAGES], empty[STAGES];
@@ -31,7 +31,7 @@ struct alignas(8) ChannelFactors { float scale, bias; };
 
 // The swizzled tiles come first: each must start on a multiple of 1024 bytes.
 struct Shared {
-  u8 tokens[TOKEN_STAGES][STAGE_SLABS][TOKENS * 128];
+  u8 tokens[TOKEN_STAGES][STAGE_ATOMS][TOKENS * 128];
   u8 weights[WEIGHT_STAGES][BOXES][CHANNELS * BOX_BYTES];
   alignas(16) u8 staging[larger(WARPGROUPS * STAGING * PIECE_BYTES, 16)];
   alignas(16) Group groups[STAGE_GROUPS ? WEIGHT_STAGES * STAGE_GROUPS * CHANNELS : 1];
@@ -59,7 +59,7 @@ DEVICE bool scales_go_in_bulk(const Params& p) {
 }
 
 DEVICE void init_barriers(const Params& p, Shared& s) {
-  constexpr int TOKEN_READERS = WARPS * (32 + PAIR - 1);
+  constexpr int TOKEN_READERS = WARPS * (32 + MULTICAST - 1);
   const int scale_writers = !STEP_SCALES ? 0 : scales_go_in_bulk(p) ? 1 : 32;
   if (ROWS_ARE_CHANNELS) s.weight_ring().init(1, 32 * WARPS);
   s.token_ring.init((ROWS_ARE_CHANNELS ? 1 : 2) + scale_writers, TOKEN_READERS);
@@ -80,11 +80,12 @@ struct TokenReader : Cursor<TOKEN_STAGES> {
 
   DEVICE explicit TokenReader(Shared& s) : s(s) {}
   DEVICE void await() const { ptx::wait(s.token_ring.full[stage], phase); }
-  // Every lane arrives for its own reads, which costs no more than one would. A pair's other block writes here too.
+  // Every lane arrives for its own reads, which costs no more than one would.
+  // Under multicast the other block writes here too.
   DEVICE void release_last() {
     if (held < 0) return;
     ptx::arrive(s.token_ring.empty[held]);
-    if (PAIR > 1 && ptx::elect()) ptx::arrive_in(blockIdx.x % 2 ^ 1, s.token_ring.empty[held]);
+    if (MULTICAST > 1 && ptx::elect()) ptx::arrive_in(blockIdx.x % 2 ^ 1, s.token_ring.empty[held]);
     held = -1;
   }
   DEVICE void next() {
@@ -93,7 +94,7 @@ struct TokenReader : Cursor<TOKEN_STAGES> {
   }
 };
 
-// Where byte `column` of `row` lies in a tile whose rows are WIDTH bytes, as the copy engine swizzles it.
+// Where byte `column` of `row` lies in a tile whose rows are WIDTH bytes, as TMA swizzles it.
 template <int WIDTH> DEVICE u32 swizzled(u32 row, u32 column) {
   return row * WIDTH + (column ^ (row * WIDTH / 128 % (WIDTH / 16) * 16));
 }
@@ -117,15 +118,15 @@ struct Walk {
   int index, count, first_step, end_step;
 
   DEVICE Walk(const Params& p, const Shared& s)
-      : p(p), schedule(s.schedule), index(blockIdx.x / (PAIR * SPLIT)), count(schedule.count(p)),
-        first_step(blockIdx.x % SPLIT * STEPS / SPLIT), end_step((blockIdx.x % SPLIT + 1) * STEPS / SPLIT) {}
+      : p(p), schedule(s.schedule), index(blockIdx.x / (MULTICAST * SPLIT_K)), count(schedule.count(p)),
+        first_step(blockIdx.x % SPLIT_K * STEPS / SPLIT_K), end_step((blockIdx.x % SPLIT_K + 1) * STEPS / SPLIT_K) {}
 
   DEVICE bool more() const { return index < count; }
-  // A split cluster sums in the rings' memory, so it takes one tile only.
-  DEVICE void next() { index = SPLIT > 1 ? count : index + gridDim.x / PAIR; }
+  // A split-K cluster reduces in the rings' memory, so it takes one tile only.
+  DEVICE void next() { index = SPLIT_K > 1 ? count : index + gridDim.x / MULTICAST; }
   DEVICE Tile tile() const {
     Tile own = schedule.at(p, index);
-    own.channel += blockIdx.x % PAIR * CHANNELS;
+    own.channel += blockIdx.x % MULTICAST * CHANNELS;
     return own;
   }
 };

@@ -13,7 +13,7 @@ DEVICE Strided scales_of_run(const Params& p, Tile tile, int run) {
 }
 
 // One lane does this, and leaves its scheduler to the consumers.
-DEVICE void feed_scales_in_bulk(const Params& p, Shared& s) {
+DEVICE void produce_scales_in_bulk(const Params& p, Shared& s) {
   Cursor<TOKEN_STAGES> at;
   for (Walk walk(p, s); walk.more(); walk.next()) {
     const Tile tile = walk.tile();
@@ -44,7 +44,7 @@ DEVICE void feed_scales_in_bulk(const Params& p, Shared& s) {
 
 // A warp copies word by word, which suits any strides. UE8M0 scales pass through its registers instead, so
 // that the consumers only ever see floats.
-template <bool UNPACK> DEVICE void feed_scales_by_word(const Params& p, Shared& s) {
+template <bool UNPACK> DEVICE void produce_scales_by_word(const Params& p, Shared& s) {
   const int lane = threadIdx.x % 32;
   Cursor<TOKEN_STAGES> at;
   for (Walk walk(p, s); walk.more(); walk.next()) {
@@ -74,13 +74,13 @@ template <bool UNPACK> DEVICE void feed_scales_by_word(const Params& p, Shared& 
   }
 }
 
-DEVICE void feed_step_scales(const Params& p, Shared& s) {
+DEVICE void produce_step_scales(const Params& p, Shared& s) {
   ptx::wait_for_inputs();
   if (scales_go_in_bulk(p)) {
-    if (ptx::elect()) feed_scales_in_bulk(p, s);
+    if (ptx::elect()) produce_scales_in_bulk(p, s);
   } else if (p.token_scales.type == Strided::UE8M0 || p.w.scales.type == Strided::UE8M0) {
-    feed_scales_by_word<true>(p, s);
+    produce_scales_by_word<true>(p, s);
   } else {
-    feed_scales_by_word<false>(p, s);
+    produce_scales_by_word<false>(p, s);
   }
 }

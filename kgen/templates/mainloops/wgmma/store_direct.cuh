@@ -3,8 +3,8 @@
   static constexpr int RUN = {{ spec.out_alignment }} / sizeof(Out);
   struct alignas(RUN * sizeof(Out)) Run { Out values[RUN]; };
 
-  DEVICE void store(const Sums& sums, Tile corner) const {
-    const Place own = place(0, 0);  // the lane's other sums lie a constant way from this one
+  DEVICE void store(const Accumulators& acc, Tile corner) const {
+    const Place own = place(0, 0);  // the lane's other accumulators lie a constant way from this one
     Out* out = p.out + (corner.token + own.token) * p.out_pitch + (corner.channel + own.channel);
 #pragma unroll
     for (int quad = 0; quad < WARP_QUADS; ++quad)
@@ -14,7 +14,7 @@
         Run run;
 #pragma unroll
         for (int i = 0; i < RUN; ++i) {
-          float result = value(sum_at(sums, quad, first + i), place(quad, first + i));
+          float result = value(acc_at(acc, quad, first + i), place(quad, first + i));
           ptx::pin(result);  // or each would wait for its factors in a branch of its own
           run.values[i] = rounded(result);
         }

@@ -1,4 +1,4 @@
-  // A warpgroup lays its output down as pieces with one token to a row, and the copy engine takes them
+  // A warpgroup lays its output down as pieces with one token to a row, and TMA takes them
   // away, clipping the edges, while the next tile is under way.
   static constexpr int ROW_BYTES = 2 * (ROWS_ARE_CHANNELS ? 64 : PIECE_COLUMNS);
   static constexpr int TILE_PIECES = COLUMNS / PIECE_COLUMNS, PIECES = ROW_TILES * TILE_PIECES;
@@ -9,12 +9,12 @@
     return {corner.token + at.token, corner.channel + at.channel};
   }
 
-  DEVICE void stage_piece(u8* buffer, const Sums& sums, int piece) const {
+  DEVICE void stage_piece(u8* buffer, const Accumulators& acc, int piece) const {
     const int first = piece * PIECE_COLUMNS / 8;
     float values[PIECE_COLUMNS / 2];
 #pragma unroll
     for (int i = 0; i < PIECE_COLUMNS / 2; ++i)
-      values[i] = scaled(sum_at(sums, first + i / 4, i % 4), place(first + i / 4, i % 4));
+      values[i] = scaled(acc_at(acc, first + i / 4, i % 4), place(first + i / 4, i % 4));
     if (p.bias.data)
 #pragma unroll
       for (int i = 0; i < PIECE_COLUMNS / 2; ++i) values[i] += bias(place(first + i / 4, i % 4));
@@ -30,7 +30,7 @@
     }
   }
 
-  // The copy engine needs rows that start on 16 bytes, and cannot stop at an expert's last token.
+  // TMA needs rows that start on 16 bytes, and cannot stop at an expert's last token.
   // In its place the warpgroup carries a piece itself, in the widest units that the rows keep aligned.
   DEVICE void carry_piece(const u8* buffer, Place at, int end) const {
     using Unit = {{ {2: "u16", 4: "u32", 8: "u64", 16: "Chunk"}[spec.out_alignment] }};
@@ -51,7 +51,7 @@
     }
   }
 
-  DEVICE void store(const Sums& sums, Tile corner) const {
+  DEVICE void store(const Accumulators& acc, Tile corner) const {
     const int warpgroup = warp / 4;
     const bool leader = OUT_MAPPED && threadIdx.x % 128 == 0;
     const bool carried = !OUT_MAPPED || (Schedule::RAGGED && corner.token + TOKENS > corner.end);
@@ -62,7 +62,7 @@
       ptx::sync_threads(1 + warpgroup, 128);  // the buffers are free
 #pragma unroll
       for (int piece = first; piece < smaller(first + STAGING, PIECES); ++piece)
-        stage_piece(buffers + (piece - first) * PIECE_BYTES, sums, piece);
+        stage_piece(buffers + (piece - first) * PIECE_BYTES, acc, piece);
       if (OUT_MAPPED) ptx::fence_async_proxy();
       ptx::sync_threads(1 + warpgroup, 128);  // and now full
       if (carried)

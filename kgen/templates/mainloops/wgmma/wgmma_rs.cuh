@@ -17,7 +17,7 @@ struct Mainloop {
   DEVICE Mainloop(const Params& p, Shared& s, int warp)
       : s(s), decode(p.w), first_row(warp / 4 * ROW_TILES * 64 + warp % 4 * 16), tokens(s) {}
 
-  static DEVICE void feed_scales(const Params&, Shared&) {}  // they come with the weights
+  static DEVICE void produce_scales(const Params&, Shared&) {}  // they come with the weights
 
   DEVICE void load_block(Words& words, int block) const {
     const int lane = threadIdx.x % 32;
@@ -59,23 +59,23 @@ struct Mainloop {
     }
   }
 
-  DEVICE void multiply_batch(Sums& sums, Operands& a, int field) const {
+  DEVICE void multiply_batch(Accumulators& acc, Operands& a, int field) const {
     const u64 stage = descriptor(s.tokens) + u32(tokens.stage * sizeof(s.tokens[0]) / 16);
-    const u64 b = stage + (field / 2 % STAGE_SLABS * TOKENS * 128 + field % 2 * 64) / 16;
+    const u64 b = stage + (field / 2 % STAGE_ATOMS * TOKENS * 128 + field % 2 * 64) / 16;
     pin_all(a);
     ptx::wgmma_fence();
 #pragma unroll
     for (int half = 0; half < 2 * BATCH_FIELDS; ++half)
 #pragma unroll
       for (int tile = 0; tile < ROW_TILES; ++tile)
-        ptx::wgmma<Operand>(sums[tile], a[tile][half], b + 2 * half, true);
+        ptx::wgmma<Operand>(acc[tile], a[tile][half], b + 2 * half, true);
     ptx::wgmma_commit();
   }
 
-  DEVICE void run(Sums& sums, const Walk& walk, Tile) {
-    constexpr int STAGE_FIELDS = 2 * STAGE_SLABS;
+  DEVICE void run(Accumulators& acc, const Walk& walk, Tile) {
+    constexpr int STAGE_FIELDS = 2 * STAGE_ATOMS;
     Operands a[2];
-    pin_all(sums);
+    pin_all(acc);
 #pragma unroll 1
     for (int step = walk.first_step; step < walk.end_step; ++step) {
       Words words;
@@ -86,7 +86,7 @@ struct Mainloop {
         if (field % FIELDS == 0) load_block(words, field / FIELDS);
         decode_batch(a[field / BATCH_FIELDS % 2], words, groups, field);
         if (field % STAGE_FIELDS == 0) tokens.await();
-        multiply_batch(sums, a[field / BATCH_FIELDS % 2], field);
+        multiply_batch(acc, a[field / BATCH_FIELDS % 2], field);
         if (field + BATCH_FIELDS == STEP_BLOCKS * FIELDS) ptx::arrive(s.weight_ring().empty[weights.stage]);
         ptx::wgmma_wait<1>();  // the batch before is done: its registers are free, and perhaps its tokens
         if (field % STAGE_FIELDS == 0) tokens.release_last();
@@ -96,6 +96,6 @@ struct Mainloop {
     }
     ptx::wgmma_wait<0>();
     tokens.release_last();
-    pin_all(sums);
+    pin_all(acc);
   }
 };

@@ -1,10 +1,10 @@
-{% if layer.group_k %}
+{% if problem.group_k %}
 {% include "mainloops/wgmma/step_scales.cuh" %}
 
 {% endif %}
 // The shared-memory mainloop, for weights that need no decoding: tokens are operand A, weights operand B.
-// That way round, a thread's sums belong to two tokens a tile, and need only their two scales.
-static_assert(STEP_BYTES == 128 && STAGE_SLABS == 1 && WEIGHT_STAGES == TOKEN_STAGES);
+// That way round, a thread's accumulators belong to two tokens a tile, and need only their two scales.
+static_assert(STEP_BYTES == 128 && STAGE_ATOMS == 1 && WEIGHT_STAGES == TOKEN_STAGES);
 
 struct Mainloop {
   Shared& s;
@@ -13,12 +13,12 @@ struct Mainloop {
 
   DEVICE Mainloop(const Params&, Shared& s, int warp) : s(s), first_row(warp / 4 * ROW_TILES * 64), ring(s) {}
 
-  DEVICE void multiply(Sum (&sums)[COLUMNS / 2], int tile, bool accumulate) const {
+  DEVICE void multiply(Accumulator (&acc)[COLUMNS / 2], int tile, bool accumulate) const {
     const u64 a = descriptor(s.tokens[0][0] + first_row * 128) + u32(ring.stage * sizeof(s.tokens[0]) / 16);
     const u64 b = descriptor(s.weights) + u32(ring.stage * sizeof(s.weights[0]) / 16);
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      ptx::wgmma<Operand>(sums, a + tile * 64 * 128 / 16 + 2 * i, b + 2 * i, accumulate || i > 0);
+      ptx::wgmma<Operand>(acc, a + tile * 64 * 128 / 16 + 2 * i, b + 2 * i, accumulate || i > 0);
   }
 
   // An expert's last tile may have no tokens for this warpgroup, which then leaves the tensor cores to the others.
@@ -33,18 +33,18 @@ struct Mainloop {
     return true;
   }
 
-{% if not layer.group_k %}
-  static DEVICE void feed_scales(const Params&, Shared&) {}
+{% if not problem.group_k %}
+  static DEVICE void produce_scales(const Params&, Shared&) {}
 
-  DEVICE void run(Sums& sums, const Walk& walk, Tile corner) {
+  DEVICE void run(Accumulators& acc, const Walk& walk, Tile corner) {
     if (sat_out(walk, corner)) return;
-    pin_all(sums);
+    pin_all(acc);
 #pragma unroll 1
     for (int step = walk.first_step; step < walk.end_step; ++step) {
       ring.await();
       ptx::wgmma_fence();
 #pragma unroll
-      for (int tile = 0; tile < ROW_TILES; ++tile) multiply(sums[tile], tile, true);
+      for (int tile = 0; tile < ROW_TILES; ++tile) multiply(acc[tile], tile, true);
       ptx::wgmma_commit();
       ptx::wgmma_wait<1>();
       ring.release_last();
@@ -52,10 +52,10 @@ struct Mainloop {
     }
     ptx::wgmma_wait<0>();
     ring.release_last();
-    pin_all(sums);
+    pin_all(acc);
   }
 {% else %}
-  static DEVICE void feed_scales(const Params& p, Shared& s) { feed_step_scales(p, s); }
+  static DEVICE void produce_scales(const Params& p, Shared& s) { produce_step_scales(p, s); }
 
   DEVICE void read_factors(float (&factors)[2][RUNS], int tile, int first) const {
     const float* scales = s.step_scales[ring.stage];
@@ -68,11 +68,11 @@ struct Mainloop {
                           (WEIGHTS_GROUPED ? scales[FIRST_RUN + run] : 1.f);
   }
 
-  // A step is one group. While this warpgroup promotes a partial sum, another has the tensor cores.
-  DEVICE void run(Sums& sums, const Walk& walk, Tile corner) {
+  // A step is one group. While this warpgroup promotes an MMA result, another has the tensor cores.
+  DEVICE void run(Accumulators& acc, const Walk& walk, Tile corner) {
     if (sat_out(walk, corner)) return;
     const int first = first_scale(corner);
-    Sum partial[COLUMNS / 2] = {};
+    Accumulator partial[COLUMNS / 2] = {};
 #pragma unroll 4  // so that the next step's barrier is tested during the promotion
     for (int step = walk.first_step; step < walk.end_step; ++step) {
       ring.await();
@@ -93,7 +93,7 @@ struct Mainloop {
         }
 #pragma unroll
         for (int i = 0; i < COLUMNS / 2; ++i)
-          sums[tile][i] = fmaf(partial[i], factors[i / 2 % 2][i / 4 * 8 / RUN_COLUMNS], sums[tile][i]);
+          acc[tile][i] = fmaf(partial[i], factors[i / 2 % 2][i / 4 * 8 / RUN_COLUMNS], acc[tile][i]);
       }
     }
   }

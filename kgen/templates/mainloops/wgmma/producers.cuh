@@ -1,5 +1,5 @@
-// The copy engine is slow on rows past a tensor's end, so a tile at an edge takes a shorter box, or none.
-// The rest of its stage keeps stale bytes, whose sums are never stored.
+// TMA is slow on rows past a tensor's end, so a tile at an edge takes a shorter box, or none.
+// The rest of its stage keeps stale bytes, whose accumulators are never stored.
 DEVICE int box_rows(int needed, int whole, int short_rows) {
   return needed <= 0 ? 0 : needed <= short_rows ? short_rows : whole;
 }
@@ -7,7 +7,7 @@ DEVICE int weight_rows(Tile tile) {
   return N % CLUSTER_CHANNELS == 0 ? CHANNELS : box_rows(N - tile.channel, CHANNELS, N % CHANNELS);
 }
 
-// Weights that may not be loaded before the wait can still be brought as far as L2.
+// Weights that may not be loaded before the PDL wait can still be brought as far as L2.
 DEVICE void prefetch_weights(const Params& p, const Walk& walk) {
   const Tile tile = walk.tile();
   const int rows = weight_rows(tile), end_step = smaller(walk.first_step + WEIGHT_STAGES, walk.end_step);
@@ -16,7 +16,7 @@ DEVICE void prefetch_weights(const Params& p, const Walk& walk) {
     ptx::prefetch_box(p.weight_maps[rows < CHANNELS], column, tile.channel);
 }
 
-DEVICE void feed_weights(const Params& p, Shared& s) {
+DEVICE void produce_weights(const Params& p, Shared& s) {
   if (BORROWED && !EXPERTS) prefetch_weights(p, Walk(p, s));
   if (BORROWED) ptx::wait_for_inputs();
   // Weights that only a tile or two of tokens will read need not stay in L2.
@@ -33,7 +33,7 @@ DEVICE void feed_weights(const Params& p, Shared& s) {
       Barrier& full = s.weight_ring().full[at.stage];
       ptx::wait_idly(s.weight_ring().empty[at.stage], at.phase ^ 1);
       ptx::arrive_expecting(full, rows * STEP_BYTES + STAGE_GROUPS * group_bytes);
-      if (PAIR > 1 && rows == 0) continue;
+      if (MULTICAST > 1 && rows == 0) continue;
 #pragma unroll
       for (int box = 0; box < BOXES; ++box) {
         const int column = step * STEP_BYTES + box * BOX_BYTES;
@@ -50,30 +50,30 @@ DEVICE void feed_weights(const Params& p, Shared& s) {
   }
 }
 
-// In a pair, each block fetches half of the tokens for both.
-DEVICE void feed_tokens(const Params& p, Shared& s) {
-  constexpr int SHARE = TOKENS / PAIR;
-  const int first_row = blockIdx.x % PAIR * SHARE;
+// Under multicast, each block fetches half of the tokens for both.
+DEVICE void produce_tokens(const Params& p, Shared& s) {
+  constexpr int SHARE = TOKENS / MULTICAST;
+  const int first_row = blockIdx.x % MULTICAST * SHARE;
   ptx::wait_for_inputs();
-  if (p.paced) ptx::launch_dependents();
+  if (p.late_trigger) ptx::launch_dependents();
   Cursor<TOKEN_STAGES> at;
   for (Walk walk(p, s); walk.more(); walk.next()) {
     const Tile tile = walk.tile();
     const auto rows_from = [&](int row) { return box_rows(tile.end - tile.token - row, SHARE, p.short_tokens); };
-    const int own_rows = rows_from(first_row), rows = rows_from(0) + (PAIR > 1 ? rows_from(SHARE) : 0);
+    const int own_rows = rows_from(first_row), rows = rows_from(0) + (MULTICAST > 1 ? rows_from(SHARE) : 0);
     const TensorMap& map = p.token_maps[own_rows < SHARE];
-    const int token = tile.token + first_row, end_slab = walk.end_step * STEP_SLABS;
+    const int token = tile.token + first_row, end_atom = walk.end_step * STEP_ATOMS;
 #pragma unroll 1
-    for (int slab = walk.first_step * STEP_SLABS; slab < end_slab; slab += STAGE_SLABS, at.advance()) {
+    for (int atom = walk.first_step * STEP_ATOMS; atom < end_atom; atom += STAGE_ATOMS, at.advance()) {
       Barrier& full = s.token_ring.full[at.stage];
       ptx::wait_idly(s.token_ring.empty[at.stage], at.phase ^ 1);
-      ptx::arrive_expecting(full, STAGE_SLABS * rows * 128);
+      ptx::arrive_expecting(full, STAGE_ATOMS * rows * 128);
       if (own_rows == 0) continue;
 #pragma unroll
-      for (int i = 0; i < STAGE_SLABS; ++i) {
+      for (int i = 0; i < STAGE_ATOMS; ++i) {
         u8* to = s.tokens[at.stage][i] + first_row * 128;
-        if (PAIR > 1) ptx::multicast_box(to, map, (slab + i) * 128, token, full, (1 << PAIR) - 1);
-        else ptx::load_box(to, map, (slab + i) * 128, token, full);
+        if (MULTICAST > 1) ptx::multicast_box(to, map, (atom + i) * 128, token, full, (1 << MULTICAST) - 1);
+        else ptx::load_box(to, map, (atom + i) * 128, token, full);
       }
     }
   }
@@ -81,12 +81,12 @@ DEVICE void feed_tokens(const Params& p, Shared& s) {
 
 DEVICE void prefetch_factors(const Params& p, Tile tile) {
   const int channel = smaller(tile.channel + smaller(threadIdx.x % 32 * 8, CHANNELS - 1), N - 1);
-  if (Finish::CHANNELS_SCALED) p.w.scales.of(tile.expert).prefetch(Finish::scale_index(channel));
+  if (Scaling::CHANNELS_SCALED) p.w.scales.of(tile.expert).prefetch(Scaling::scale_index(channel));
   p.bias.of(tile.expert).prefetch(channel);
 }
 
 // Gathers what the epilogue multiplies by and adds, while the mainloop runs.
-DEVICE void feed_factors(const Params& p, Shared& s) {
+DEVICE void produce_factors(const Params& p, Shared& s) {
   const int lane = threadIdx.x % 32;
   Walk walk(p, s);
   Tile tile = walk.tile();
