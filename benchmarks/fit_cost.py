@@ -12,9 +12,9 @@ from statistics import geometric_mean
 import torch
 
 from kgen.formats import Format
+from kgen.jit.program import TYPICAL_SMS
 from kgen.kernels.mainloops import MAINLOOPS, Spec, parse_tiling
 from kgen.kernels.problem import Problem
-from kgen.kernels.space import TYPICAL_SMS
 from kgen.select import cost
 
 Point = tuple[Problem, int, bool]

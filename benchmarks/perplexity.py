@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kgen
-from kgen.formats import SCHEMES
+from kgen.formats.registry import SCHEMES
 
 FORMATS = [*map(kgen.Format, SCHEMES), kgen.Format("w4a16", group_size=32)]
 

@@ -1,7 +1,7 @@
-"""Sweeps every family of kernels."""
+"""Sweeps every family of kernels, and the formats that installed packages announce."""
 
 from generators.command import main
-from kgen.formats import SCHEMES
+from kgen.formats.registry import known_schemes
 
 if __name__ == "__main__":
-    raise SystemExit(main(list(SCHEMES)))
+    raise SystemExit(main(known_schemes()))

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import ast
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from kgen.errors import ArgumentError
-from kgen.formats import Format, changed_options
+from kgen.formats import Format
+from kgen.formats.format import changed_options
 from kgen.jit.program import Program
 from kgen.kernels.mainloops import Spec, parse_tiling
-from kgen.kernels.problem import Problem
-from kgen.kernels.prologues import gatherer_of, quantizer_of
+from kgen.kernels.problem import LAYOUT_FIELDS, Problem
+from kgen.kernels.prologues import gatherer_of, prologues_of
 from kgen.kernels.render import render
-from kgen.select.dispatch import kernels_for
+from kgen.kernels.steps import Input, steps
 
 QUANTIZER, GATHER = "quantizer", "gather"
 
-_PROBLEM_FIELDS = {each.name: each.default for each in fields(Problem) if each.name not in ("format", "arch")}
+_PROBLEM_FIELDS = ("n", "k", "dtype", "out_dtype", *LAYOUT_FIELDS, "experts", "routing")
 
 
 @dataclass(frozen=True)
@@ -27,18 +28,22 @@ class Case:
 
     @property
     def mainloop(self) -> str:
-        return self.spec.mainloop if self.spec else QUANTIZER if self.problem.preparation else GATHER
+        return (
+            self.spec.mainloop if self.spec else QUANTIZER if self.problem.activations.quantized else GATHER
+        )
 
     def programs(self) -> list[Program]:
         """What a check launches. The kernel under test comes last."""
-        first = quantizer_of(self.problem) or gatherer_of(self.problem)
-        kernels = kernels_for(self.spec, floats=False) if self.spec else [first]
-        return [render(kernel) for kernel in kernels if kernel]
+        if not self.spec:
+            return [render([*prologues_of(self.problem), gatherer_of(self.problem)][0])]
+        floats = self.spec.takes_floats or not self.problem.activations.quantized
+        return list(map(render, steps(self.spec, Input(floats))))
 
     def __str__(self) -> str:
         problem = self.problem
-        changed = {name: getattr(problem, name) for name in _PROBLEM_FIELDS}
-        changed = {name: value for name, value in changed.items() if value != _PROBLEM_FIELDS[name]}
+        changed = {
+            name: value for name, value in problem.stored_fields.items() if name != "arch" and value != "bf16"
+        }
         words = (
             f"{name}={value}".replace(" ", "")
             for name, value in (changed_options(problem.format) | changed).items()
@@ -59,12 +64,12 @@ def parse_case(text: str, arch: str) -> Case:
         scheme, *words = described.split()
         values = {name: _literal(value) for name, value in (word.split("=") for word in words)}
         shape = {name: values.pop(name) for name in _PROBLEM_FIELDS if name in values}
-        problem = Problem(Format(scheme, **values), arch=arch, **shape)
+        problem = Problem.from_stored(Format(scheme, **values), arch=arch, **shape)
     except (SyntaxError, TypeError, ValueError) as error:
         raise ArgumentError(f"a case must be a line as --list prints it; got {text!r}: {error}") from error
     spec = parse_tiling(problem, tiling)
     if not spec and not (
-        tiling == Case(problem, None).mainloop and (problem.preparation or gatherer_of(problem))
+        tiling == Case(problem, None).mainloop and (problem.activations.quantized or gatherer_of(problem))
     ):
         raise ArgumentError(f"{described} has no kernel {tiling!r} on {arch}")
     return Case(problem, spec)

@@ -13,23 +13,18 @@ from generators.data import Dice, laid_out, random_tokens, random_weights
 from generators.shapes import token_counts
 from generators.trial import Trial
 from kgen import Weight, quantize_activation
-from kgen.activation import Activation
-from kgen.formats import hadamard_size, round_up
-from kgen.formats.plain import PlainWeight
+from kgen.common.sizes import round_up
 from kgen.jit.driver import Gpu
 from kgen.kernels.mainloops import Spec
 from kgen.kernels.problem import Problem
 from kgen.kernels.prologues import GatherSpec
-from kgen.quant import reference
-from kgen.runtime import prepare
 from kgen.runtime.devices import gpu_for, required_gpu
-from kgen.runtime.gemm import Gemm
+from kgen.runtime.prologue import LonePrologue
 
-_FEW_SMS = 2  # so that a handful of tiles is enough to send a resident block round its loop
+_FEW_SMS = 2  # so that a handful of tiles is enough to send a persistent block round its loop
 _CROWD_VALUES = 1 << 25  # the most tokens times K that a run may take
-# How far a float sum may stray, as a share of the outputs' RMS. Hopper truncates FP8 sums to 14 bits.
-_SLACK = {"bf16": 2**-10, "f16": 2**-10, "e4m3": 2**-7}
-_TIE = 2e-5  # how near a boundary, as a share of the rotated values' RMS, a code may go either way
+# How far a float accumulator may stray, as a share of the outputs' RMS. Hopper truncates FP8's to 14 bits.
+_SLACK = {"bf16": 2**-10, "f16": 2**-10, "i8": 2**-10, "e4m3": 2**-7}
 
 
 def with_few_sms(gpu: Gpu) -> Gpu:
@@ -53,16 +48,16 @@ def _differing_bits(got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
 
 def _check_gemm(spec: Spec, device: torch.device, seed: int, crowd: bool) -> str | None:
     gpu = required_gpu(device)
-    runs = [(Gemm(with_few_sms(gpu), spec), m) for m in token_counts(spec)]
+    runs = [(with_few_sms(gpu), m) for m in token_counts(spec)]
     if crowd:
         tokens = min(2 * gpu.sm_count * spec.tokens + 3, _CROWD_VALUES // spec.problem.k)
-        runs.append((Gemm(gpu, spec), tokens))
+        runs.append((gpu, tokens))
     trial = Trial(spec, max(m for _, m in runs), Dice(seed, device), device)
-    slack = trial.sums.square().mean().sqrt() * _SLACK.get(spec.problem.operand, 0)
-    for turn, (gemm, m) in enumerate(runs):
-        out, expected = trial.run(gemm, m, turn), trial.expected(m, turn)
+    slack = trial.products.square().mean().sqrt() * _SLACK[spec.problem.operand]
+    for turn, (share, m) in enumerate(runs):
+        out, expected = trial.run(share, m, turn), trial.expected(m, turn)
         y = out.matrix
-        if spec.problem.operand == "i8":
+        if spec.problem.accumulator == "int":
             wrong = _differing_bits(y, expected.to(y.dtype))
         else:
             wrong = ~((y - expected).abs() <= slack + expected.abs() * torch.finfo(y.dtype).eps / 2)
@@ -74,42 +69,22 @@ def _check_gemm(spec: Spec, device: torch.device, seed: int, crowd: bool) -> str
     return None
 
 
-def _compare_rotated(got: Activation, x: torch.Tensor, plain: PlainWeight) -> str | None:
-    coding, k = plain.coding, x.shape[1]
-    assert coding
-    size = hadamard_size(plain.format, k)
-    (least, norms), (most, _) = (
-        reference.quantize_rotated(x, coding.permutation, coding.signs, coding.boundaries + shift, size)
-        for shift in (_TIE * k**-0.5, -_TIE * k**-0.5)
-    )
-    codes = reference.from_nibbles(got.values, k)
-    wrong_norms = ~torch.isclose(got.scales, norms, rtol=1e-5, atol=0)
-    return _first_wrong("norms", wrong_norms, got.scales, norms) or _first_wrong(
-        "codes", (codes < least) | (codes > most), codes, least
-    )
-
-
-def _compare_quantized(got: Activation, x: torch.Tensor, plain: PlainWeight) -> str | None:
-    expected = reference.quantize_activation(x, plain)
-    pairs = {"scales": (got.scales, expected.scales), "values": (got.values, expected.values)}
-    faults = (_first_wrong(what, _differing_bits(*pair), *pair) for what, pair in pairs.items())
-    return next(filter(None, faults), None)
-
-
 def _check_quantizer(problem: Problem, device: torch.device, seed: int, crowd: bool) -> str | None:
     dice = Dice(seed, device)
-    plain = random_weights(dice, problem)
-    compare, plains = _compare_rotated if plain.coding else _compare_quantized, [plain]
-    if problem.preparation == "quantize" and not problem.tokens_grouped:  # small enough for some to saturate
-        plains.append(replace(plain, input_scale=dice.near_one(1) / (64 if problem.operand == "i8" else 256)))
+    plains = [plain := random_weights(dice, problem)]
+    if "input_scale" in problem.activations.parts(problem.k):  # small enough for some to saturate
+        plains.append(plain.replaced(input_scale=dice.near_one(1) / (64 if problem.operand == "i8" else 256)))
     # With more tokens than the card has room for, one block takes all of a token's spans.
     for turn, m in enumerate((1, 2, 5, 601) if crowd else (1, 2, 5)):
         x = random_tokens(dice, problem, m)
         x[2:3] = 0
         for plain in plains:
             got = quantize_activation(laid_out(x, gaps=turn % 2 == 1), Weight._from_plain(plain))
-            if fault := compare(got, x, plain):
-                return f"at M = {m}, {fault}"
+            for what, found in problem.activations.disagreeing(
+                got.values, got.scales, x, plain.tensors
+            ).items():
+                if fault := _first_wrong(what, *found):
+                    return f"at M = {m}, {fault}"
     return None
 
 
@@ -117,10 +92,12 @@ def _check_gather(problem: Problem, device: torch.device, seed: int, crowd: bool
     dice, width = Dice(seed, device), round_up(problem.k + problem.k // 4, 8)
     columns = dice.normal(width).argsort().int()
     columns[columns >= problem.k] = -1
-    gather = prepare.Gatherer(required_gpu(device), GatherSpec(problem.arch, problem.k))
+    gather = LonePrologue(
+        required_gpu(device), GatherSpec(problem.arch, problem.k), replace(problem, k=width)
+    )
     for turn, m in enumerate((1, 2, 5, 601) if crowd else (1, 2, 5)):
         x = random_tokens(dice, problem, m)
-        got = gather(laid_out(x, gaps=turn % 2 == 1), columns.data_ptr(), width)
+        got, _ = gather(laid_out(x, gaps=turn % 2 == 1), {"columns": columns.data_ptr()})
         expected = x[:, columns].masked_fill(columns < 0, 0)
         if fault := _first_wrong("values", _differing_bits(got, expected), got, expected):
             return f"at M = {m}, {fault}"
@@ -132,7 +109,7 @@ def check(case: Case, device: torch.device | str, seed: int = 0, crowd: bool = F
     device = torch.device(device)
     if case.spec:
         return _check_gemm(case.spec, device, seed, crowd)
-    return (_check_quantizer if case.problem.preparation else _check_gather)(
+    return (_check_quantizer if case.problem.activations.quantized else _check_gather)(
         case.problem, device, seed, crowd
     )
 

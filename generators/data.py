@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import torch
 
-from kgen.formats import FP8_BLOCK, round_up, scheme_of
-from kgen.formats.plain import Coding, PlainWeight, code_dtype, scales_shape
+from kgen.common.sizes import round_up
+from kgen.formats.activations.e4m3 import FP8_BLOCK
 from kgen.kernels.problem import Problem
-from kgen.runtime.gemm import TORCH_TYPES
+from kgen.quant.plain import PlainWeight
+from kgen.runtime.arguments import TORCH_TYPES
 
 POISON = 0xFF  # a NaN in every float type
 
@@ -30,53 +29,9 @@ class Dice:
         return torch.rand(shape, generator=self._generator, device=self.device) + 0.5
 
 
-def _coding(dice: Dice, k: int) -> Coding:
-    return Coding(
-        codebooks=dice.integers(-128, 128, 2, 16, dtype=torch.int8),
-        steps=dice.near_one(2) / 128,
-        permutation=dice.normal(k).argsort().int(),
-        signs=dice.integers(0, 2, k, dtype=torch.int8) * 2 - 1,
-        boundaries=dice.normal(15).sort().values * k**-0.5,
-    )
-
-
-def _with_float_levels(dice: Dice, plain: PlainWeight) -> PlainWeight:
-    """bfloat16 holds each level times its scale exactly."""
-    scheme, shape = plain.format.scheme, plain.scales.shape
-    powers = (1 << dice.integers(0, 5, *shape)) / 256
-    if scheme == "mxfp4":
-        return replace(plain, scales=powers)
-    if scheme == "nvfp4":  # the least of these are subnormal in e4m3
-        scales = powers * dice.integers(0, 16, *shape) / 2
-        return replace(plain, scales=scales, global_scale=dice.near_one(shape[0]))
-    levels = dice.integers(-64, 65, 16) / 64 if scheme_of(plain.format).decoder == "table" else None
-    return replace(plain, scales=powers * dice.integers(1, 4, *shape), levels=levels)
-
-
 def random_weights(dice: Dice, problem: Problem) -> PlainWeight:
-    format, n, k, count = problem.format, problem.n, problem.k, 1 << problem.format.bits
-    dtype, shape = code_dtype(format), scales_shape(format, n, k)
-    if dtype.is_floating_point:
-        codes = (100 * dice.normal(n, k)).clamp(-448, 448).to(dtype)
-    else:
-        low = -count // 2 if dtype.is_signed else 0
-        codes = dice.integers(low, low + count, n, k, dtype=dtype)
-    if problem.scale_rows != FP8_BLOCK:
-        shape = (n, problem.groups)
-    plain = PlainWeight(format, codes, dice.near_one(*shape) / count)
-    if problem.scheme.decoder == "codebook":
-        return replace(plain, coding=_coding(dice, k))
-    if problem.scheme.levels:
-        return _with_float_levels(dice, plain)
-    if not problem.scheme.zero_points:
-        return plain
-    low, high = (count // 2, count // 2 + 1) if format.symmetric else (0, count)
-    plain = replace(plain, zeros=dice.integers(low, high, *shape, dtype=torch.int16))
-    if problem.exact:
-        return plain
-    # Weights that bfloat16 holds exactly leave a mainloop nothing to round, so the tolerance can be tight.
-    significands = dice.integers(1, 256 // count + 1, *shape)
-    return replace(plain, scales=significands * (1 << dice.integers(0, 3, *shape)) / 256)
+    tensors = problem.weights.random(dice, problem.n, problem.k) | problem.activations.random(dice, problem.k)
+    return PlainWeight(problem.weights, **tensors)
 
 
 def random_tokens(dice: Dice, problem: Problem, m: int) -> torch.Tensor:

@@ -6,7 +6,7 @@ import random
 from collections.abc import Iterator
 from itertools import product
 
-from kgen.formats import FP8_BLOCK
+from kgen.formats.activations.e4m3 import FP8_BLOCK
 
 
 def enumerate_sf_layout() -> Iterator[tuple[int, int, bool, int]]:

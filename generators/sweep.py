@@ -17,12 +17,15 @@ from typing import Any
 from generators.case import Case
 from generators.sampling import covering
 from generators.shapes import EXPERTS, K_EDGES, N_EDGES, shaped
+from kgen.common.sizes import FLOAT_BYTES
 from kgen.errors import KgenError
-from kgen.formats import SCHEMES, Format
+from kgen.formats import Format
+from kgen.formats.registry import class_of
+from kgen.formats.weights import borrowed
 from kgen.kernels import space
 from kgen.kernels.mainloops import Spec
-from kgen.kernels.problem import FLOAT_BYTES, ROUTINGS, Problem
-from kgen.kernels.prologues import gatherer_of, quantizer_of
+from kgen.kernels.problem import ROUTINGS, Problem
+from kgen.kernels.prologues import gatherer_of, prologues_of
 
 Options = dict[str, Any]
 
@@ -31,30 +34,19 @@ Options = dict[str, Any]
 _HOME_SHAPES = ((256, 4096), (257, 4096), (256, 8192), (256, 32768))
 # One value; ragged and whole chunks; several passes or spans; rows too long for shared memory.
 _QUANTIZER_KS = (1, 37, 128, 1000, 3072, 8192, 20001, 40960)
-_HADAMARD_SIZES = (None, 1, 8, 128)
 
 
-def _formats(scheme: str, hadamard_sizes: Sequence[int | None] = (None,)) -> list[Format]:
-    options = {
-        name: hadamard_sizes if name == "block_size" else values
-        for name, values in SCHEMES[scheme].options.items()
-    }
+def _formats(scheme: str, for_quantizer: bool = False) -> list[Format]:
+    options = class_of(scheme).swept_options(for_quantizer)
     return [Format(scheme, **dict(zip(options, values))) for values in product(*options.values())]
 
 
 def _borrowed(problem: Problem) -> Iterator[Problem]:
     """The forms that the drop-ins give this problem."""
-    format, scheme = problem.format, problem.scheme
-    if scheme.decoder in ("codebook", "bytes") and format == Format(format.scheme):
-        heights = {problem.scale_rows, 1 if problem.scale_rule == "blocks" else problem.scale_rows}
-        for storage, scale_rows in product(("rows", "bytes"), sorted(heights)):
-            yield replace(problem, storage=storage, scale_rows=scale_rows)
-    if format == Format("fp8"):
+    for weights in borrowed.layouts_of(problem.format, problem.n, problem.out_dtype):
+        yield replace(problem, weights=weights)
+    if borrowed.takes_every_routing(problem.format):
         yield from (replace(problem, experts=EXPERTS, routing=routing) for routing in ROUTINGS[1:])
-    if format.scheme == "w2a8" and problem.n % 16 == 0:
-        yield replace(problem, storage="bitnet")
-    if format.options.get("scale_bits") == 32 and problem.out_dtype == "f32":
-        yield replace(problem, exact=True)
 
 
 def problems(scheme: str, arch: str, shapes: Sequence[tuple[int, int]] = _HOME_SHAPES) -> Iterator[Problem]:
@@ -71,7 +63,7 @@ def _problem_options(problem: Problem) -> Options:
         **problem.format.options,
         "dtype": problem.dtype,
         "out_dtype": problem.out_dtype,
-        "form": (problem.storage, problem.scale_rows, problem.exact),
+        "form": tuple(problem.weights.layout_fields.get(name) for name in ("storage", "scale_rows", "exact")),
         "schedule": problem.schedule,
     }
 
@@ -99,11 +91,11 @@ def _tilings(scheme: str, arch: str, seed: int) -> list[Spec]:
 
 
 def _quantizers(scheme: str, arch: str) -> Iterator[tuple[Case, Options]]:
-    for format, k, dtype in product(_formats(scheme, _HADAMARD_SIZES), _QUANTIZER_KS, FLOAT_BYTES):
+    for format, k, dtype in product(_formats(scheme, for_quantizer=True), _QUANTIZER_KS, FLOAT_BYTES):
         with suppress(KgenError):
             problem = Problem(format, 1, k, arch, dtype)
-            if quantizer := quantizer_of(problem):
-                own_format = getattr(quantizer, "format", format)  # several schemes can share one kernel
+            if prologues := prologues_of(problem):
+                own_format = getattr(prologues[0], "format", format)  # several schemes can share one kernel
                 yield Case(problem, None), {"format": own_format, "k": k, "dtype": dtype}
             elif gatherer_of(problem) and format == Format(scheme):  # one kernel serves every format
                 yield Case(problem, None), {"k": k, "dtype": dtype}

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import faulthandler
 import multiprocessing
 import os
+import queue
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from multiprocessing.connection import Connection, wait
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
 Job = TypeVar("Job")
@@ -21,62 +22,25 @@ def _describe(error: Exception) -> str:
     return f"{type(error).__name__}: {error}"
 
 
-def _serve(pipe: Connection) -> None:
-    """An exception ends the worker: after a fault, its CUDA context can run nothing more."""
+def _start() -> None:
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # the workers already fill the cores
+
+
+def _within(seconds: float, work: Work[Any], job: Any) -> str | None:
+    """faulthandler ends the process even while native code holds the GIL, and shows where it was."""
+    faulthandler.dump_traceback_later(seconds, exit=True)
     try:
-        work: Work[Any] = pipe.recv()  # only now, as unpickling it may import torch
-        while True:
-            pipe.send((work(pipe.recv()), True))
-    except (EOFError, KeyboardInterrupt):
-        pass
-    except Exception as error:
-        pipe.send((_describe(error), False))
-
-
-@dataclass
-class _Worker:
-    process: multiprocessing.process.BaseProcess
-    pipe: Connection
-    job: Any = None
-    deadline: float = 0.0
-
-    @classmethod
-    def start(cls, work: Work[Any]) -> _Worker:
-        context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
-        pipe, other_end = context.Pipe()
-        process = context.Process(target=_serve, args=(other_end,), daemon=True)
-        process.start()
-        other_end.close()
-        pipe.send(work)
-        return cls(process, pipe)
-
-    def give(self, job: Any, seconds: float) -> None:
-        self.job, self.deadline = job, time.monotonic() + seconds
-        self.pipe.send(job)
-
-    def outcome(self) -> tuple[str | None, bool]:
-        """What is wrong with its job, and whether it can take another."""
-        if not self.pipe.poll():
-            return "it hangs: there was no result within the time limit", False
-        try:
-            return self.pipe.recv()
-        except (EOFError, ConnectionError):
-            self.process.join()
-            return f"its worker died with status {self.process.exitcode}", False
-
-    def stop(self) -> None:
-        self.process.kill()
-        self.process.join()
-        self.pipe.close()
+        return work(job)
+    finally:
+        faulthandler.cancel_dump_traceback_later()
 
 
 def run_all(
     work: Work[Job], jobs: Sequence[Job], workers: int, timeout: float
 ) -> Iterator[tuple[Job, str | None]]:
-    """Each job with what is wrong, as they finish. With no workers they run here, and with no time limit."""
+    """Each job with what is wrong, in order. With no workers they run here, and with no time limit."""
     if workers:
-        yield from _in_workers(work, deque(jobs), workers, timeout)
+        yield from zip(jobs, _in_workers(work, jobs, workers, timeout))
         return
     for job in jobs:
         try:
@@ -85,24 +49,31 @@ def run_all(
             yield job, _describe(error)
 
 
-def _in_workers(
-    work: Work[Job], waiting: deque[Job], workers: int, timeout: float
-) -> Iterator[tuple[Job, str | None]]:
-    busy: list[_Worker] = []
+def _in_workers(work: Work[Job], jobs: Sequence[Job], workers: int, timeout: float) -> Iterator[str | None]:
+    """A pool for each worker, since a process that dies breaks its whole pool."""
+    idle: queue.SimpleQueue[ProcessPoolExecutor] = queue.SimpleQueue()
+
+    def outcome(job: Job) -> str | None:
+        try:
+            pool, seconds = idle.get_nowait(), timeout
+        except queue.Empty:
+            context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
+            pool, seconds = ProcessPoolExecutor(1, context, _start), timeout + _START_SECONDS
+        deadline = time.monotonic() + seconds
+        try:
+            fault = pool.submit(_within, seconds, work, job).result()
+        except Exception as error:  # after a fault, its CUDA context can run nothing more
+            pool.shutdown()
+            if not isinstance(error, BrokenProcessPool):
+                return _describe(error)
+            late = time.monotonic() >= deadline
+            return "it hangs: there was no result within the time limit" if late else "its worker died"
+        idle.put(pool)
+        return fault
+
     try:
-        while waiting or busy:
-            while waiting and len(busy) < workers:
-                busy.append(_Worker.start(work))
-                busy[-1].give(waiting.popleft(), timeout + _START_SECONDS)
-            wait([each.pipe for each in busy], min(each.deadline for each in busy) - time.monotonic())
-            for worker in [each for each in busy if each.pipe.poll() or each.deadline <= time.monotonic()]:
-                job, (fault, usable) = worker.job, worker.outcome()
-                if usable and waiting:
-                    worker.give(waiting.popleft(), timeout)
-                else:
-                    busy.remove(worker)
-                    worker.stop()
-                yield job, fault
+        with ThreadPoolExecutor(workers) as threads:
+            yield from threads.map(outcome, jobs)
     finally:
-        for worker in busy:
-            worker.stop()
+        while not idle.empty():
+            idle.get().shutdown()

@@ -8,12 +8,15 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from kgen import _released as _released
+
 if TYPE_CHECKING:
     from kgen.activation import Activation as Activation
     from kgen.checkpoints.reader import from_checkpoint as from_checkpoint
     from kgen.errors import CacheMissError as CacheMissError
     from kgen.errors import KgenError as KgenError
     from kgen.formats import Format as Format
+    from kgen.formats import register_format as register_format
     from kgen.kernel import Kernel as Kernel
     from kgen.kernel import get_kernel as get_kernel
     from kgen.models.pretrained import from_pretrained as from_pretrained
@@ -43,6 +46,7 @@ _HOMES = {
     "quantize": "ops.quantize",
     "quantize_activation": "ops.products",
     "quantize_model": "models.swap",
+    "register_format": "formats",
 }
 __all__ = sorted(_HOMES)
 

@@ -6,12 +6,14 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
+from torch.compiler import is_compiling
 
-from kgen.common.checks import checked_float_type, checked_tensor
+from kgen.common.checks import checked_float_type, checked_tensor, described_tensor
+from kgen.common.sizes import ceil_div
 from kgen.errors import ArgumentError
-from kgen.formats import FP8_BLOCK, Format, as_format, ceil_div, scheme_of
-
-VALUE_TYPES = {"codebook": torch.uint8, "int8": torch.int8, "e4m3": torch.float8_e4m3fn}
+from kgen.formats import Format, weight_format
+from kgen.formats.activations.base import SCALES_IN_WORD
+from kgen.formats.format import as_format
 
 
 class Activation:
@@ -34,14 +36,14 @@ class Activation:
         **options: Any,
     ) -> None:
         format = as_format(format, **options)
-        kind = scheme_of(format).activation
-        if kind not in VALUE_TYPES:
+        activations = weight_format(format).activations
+        if not activations.quantized:
             raise ArgumentError(f"format must quantize its activations; got {format}, which takes floats")
-        values = checked_tensor("values", values, [VALUE_TYPES[kind]])
+        values = _checked("values", values, [getattr(torch, activations.value_dtype)], None)
         if values.dim() == 0 or values.shape[-1] == 0:
             raise ArgumentError(f"values must have shape [..., K] with K >= 1; got {list(values.shape)}")
         self._values = values
-        self._scales = _checked_scales(scales, values, kind == "e4m3" and format.activation_scale == "block")
+        self._scales = _checked_scales(scales, values, activations.group_k)
         self._format = format
         self._dtype = checked_float_type("dtype", dtype)
         self._input_key: Hashable | None = None
@@ -82,13 +84,19 @@ class Activation:
         return f"Activation({self._format}, values={list(values.shape)}, {self._dtype}, {values.device})"
 
 
-def _checked_scales(value: object, values: torch.Tensor, by_block: bool) -> torch.Tensor:
+def _checked(
+    name: str, value: object, dtypes: list[torch.dtype], device: torch.device | None
+) -> torch.Tensor:
+    return (described_tensor if is_compiling() else checked_tensor)(name, value, dtypes, None, device)
+
+
+def _checked_scales(value: object, values: torch.Tensor, group_k: int) -> torch.Tensor:
     tokens, k = values.shape[:-1], values.shape[-1]
-    dtypes = [torch.float32, torch.int32] if by_block else [torch.float32]
-    scales = checked_tensor("scales", value, dtypes, device=values.device)
+    dtypes = [torch.float32, torch.int32] if group_k else [torch.float32]
+    scales = _checked("scales", value, dtypes, values.device)
     expected = tuple(tokens)
-    if by_block:
-        expected += (ceil_div(k, FP8_BLOCK if scales.dtype == torch.float32 else 4 * FP8_BLOCK),)
+    if group_k:
+        expected += (ceil_div(k, group_k if scales.dtype == torch.float32 else SCALES_IN_WORD * group_k),)
     elif scales.shape == (*tokens, 1):
         return scales.squeeze(-1)
     if scales.shape != expected:

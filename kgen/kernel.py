@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from functools import lru_cache
-from importlib import import_module
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from kgen.common.forks import cached_property, delaying_forks
+from kgen.common.sizes import MAX_M, checked_size
 from kgen.errors import ArgumentError, ArgumentTypeError
-from kgen.formats import MAX_M, Format, as_format, checked_size
+from kgen.formats import Format
+from kgen.formats.format import as_format
 from kgen.jit import cache
-from kgen.jit.program import checked_arch
-from kgen.kernels import manifest
-from kgen.kernels.mainloops import Spec
+from kgen.jit.program import TYPICAL_SMS, checked_arch
+from kgen.kernels.mainloops import Spec, parse_tiling
 from kgen.kernels.problem import Problem
 from kgen.kernels.render import render
-from kgen.kernels.space import TYPICAL_SMS
+from kgen.kernels.steps import Input, steps
 from kgen.runtime.usage import needed
 from kgen.select import dispatch
 
@@ -49,7 +49,7 @@ class Kernel:
     def _built(cls, problem: Problem, m: int, gpu: Gpu | None, spec: Spec | None) -> Kernel:
         self = object.__new__(cls)
         self._describe(problem, m, gpu, spec)
-        programs = [render(kernel) for kernel in dispatch.kernels_for(self._spec, floats=True)]
+        programs = [render(kernel) for kernel in steps(self._spec, Input(floats=True))]
         with needed(spec or problem):
             (gpu or cache).compile_ahead(programs)
             for program in programs:
@@ -65,7 +65,7 @@ class Kernel:
 
     def _choose(self, gpu: Gpu | None, floats: bool) -> Spec:
         if self._override:
-            return self._override if floats else dispatch.for_quantized_input(self._override)
+            return self._override if floats else self._override.for_activations()
         sms = gpu.sm_count if gpu else TYPICAL_SMS[self._problem.arch]
         return self._dispatch_tables[floats].choose(self._m, sms)
 
@@ -88,19 +88,27 @@ class Kernel:
         return self  # it never changes
 
     def __getstate__(self) -> dict[str, Any]:
-        """What was asked for, as a manifest has it. Nothing of the card is kept."""
-        return {"request": manifest.line_of(self._override or self._problem), "m": self._m}
+        """What was asked for, in stored keys. Nothing of the card is kept."""
+        problem, tiling = self._problem, self._override and self._override.tiling
+        return {
+            "version": 1,
+            "format": problem.format,
+            "fields": problem.stored_fields,
+            "m": self._m,
+            "tiling": tiling,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "request" not in state:  # the first release pickled its attributes
-            state = {"request": manifest.line_of(state["_override"] or state["_layer"]), "m": state["_m"]}
-        need = manifest.need_of(state["request"])
-        problem, spec = (need.problem, need) if isinstance(need, Spec) else (cast(Problem, need), None)
-        self._describe(problem, state["m"], None, spec)
+        if "version" not in state:  # the first release pickled its attributes
+            return self._describe(state["_layer"], state["_m"], None, state["_override"])
+        problem = Problem.from_stored(state["format"], **state["fields"])
+        self._describe(problem, state["m"], None, parse_tiling(problem, state["tiling"] or ""))
 
     @cached_property
     def _call(self) -> Any:
-        return import_module("kgen.ops.products").PinnedCall(self._problem, self._choose).run
+        from kgen.ops.products import PinnedCall  # which imports torch
+
+        return PinnedCall(self._problem, self._choose).run
 
     def __call__(
         self,
@@ -138,7 +146,9 @@ def get_kernel(
     format, m = as_format(format, **options), max(1, checked_size("m", m, 0, MAX_M))
     gpu = None
     if device is not None or arch is None:
-        gpu = import_module("kgen.runtime.devices").required_gpu(device)
+        from kgen.runtime.devices import required_gpu  # which imports torch
+
+        gpu = required_gpu(device)
         if arch is not None and checked_arch(arch) != gpu.arch:
             raise ArgumentError(f"arch must be {gpu.arch}, as device {device} is; got {arch}")
         arch = gpu.arch

@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 
 from kgen.common.checks import FLOATS, checked_tensor
+from kgen.common.sizes import MAX_N, ceil_div, checked_size
 from kgen.errors import ArgumentError, ArgumentTypeError
-from kgen.formats import MAX_N, ceil_div, checked_size
 from kgen.nn import Linear, autocast
 from kgen.ops.products import linear
 from kgen.weight import Weight

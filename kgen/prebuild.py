@@ -13,9 +13,9 @@ from pathlib import Path
 
 from kgen.commands import exit_status
 from kgen.commands.model_config import ModelConfig, Packed, Shapes
+from kgen.common.sizes import MAX_M, checked_size
 from kgen.errors import ArgumentError
-from kgen.formats import MAX_M, checked_size
-from kgen.formats.spelling import parse_format, parse_shape, problem_of
+from kgen.formats.spelling import parse_format, parse_shape
 from kgen.jit import jobs, probe
 from kgen.jit.program import ARCHITECTURES, Program, arch_for, checked_arch
 from kgen.kernels import manifest
@@ -24,6 +24,7 @@ from kgen.kernels.manifest import Need
 from kgen.kernels.problem import Problem
 from kgen.kernels.prologues import GatherSpec
 from kgen.kernels.render import Renderable, render
+from kgen.kernels.steps import kernels_of
 from kgen.select import dispatch
 
 
@@ -73,7 +74,7 @@ def _problems(args: argparse.Namespace, archs: Sequence[str]) -> Iterator[Need]:
     def of_weights(weights: list[Packed], usual_dtype: str, row_parallel: Shapes) -> Iterator[Need]:
         for arch, weight, dtype in product(archs, weights, args.dtype or [usual_dtype]):
             *others, k = weight.shape
-            yield (problem := problem_of(weight.format, (*others, weight.gemm_k), arch, dtype.lower()))
+            yield (problem := Problem.of_shape(weight.format, (*others, weight.gemm_k), arch, dtype.lower()))
             if weight.shape in row_parallel:  # whose ranks' products are summed in float32
                 yield replace(problem, out_dtype="f32")
             if weight.gemm_k != k:
@@ -89,19 +90,12 @@ def _problems(args: argparse.Namespace, archs: Sequence[str]) -> Iterator[Need]:
 def programs_of(need: Need, max_m: int = MAX_M) -> list[Program]:
     """Everything that the runtime can load for `need`, on any card of its architecture."""
     kernels: list[Renderable]
-    if isinstance(need, Problem) and need.experts:
-        max_m = MAX_M  # its M counts each token once for every expert that takes it
-    if isinstance(need, Spec):
-        kernels = dispatch.kernels_for(need, True) + dispatch.kernels_for(
-            dispatch.for_quantized_input(need), False
-        )
-    elif not isinstance(need, Problem):
+    if isinstance(need, Problem):  # a stack's M counts each token once for every expert that takes it
+        kernels = dispatch.all_kernels(need, MAX_M if need.experts else max_m)
+    elif isinstance(need, Spec):
+        kernels = [*kernels_of(need), *kernels_of(need.for_activations())]
+    else:
         kernels = [need]
-    elif not need.borrowed:
-        kernels = dispatch.all_kernels(need, max_m)
-    else:  # a drop-in's problem, whose tokens always arrive quantized
-        specs = dispatch.dispatch_table(need, False).up_to(max_m)
-        kernels = [kernel for spec in specs for kernel in dispatch.kernels_for(spec, False)]
     return list(map(render, dict.fromkeys(kernels)))
 
 

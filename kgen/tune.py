@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kgen.commands import exit_status
-from kgen.formats import MAX_M, checked_size
-from kgen.formats.spelling import parse_format, parse_shape, problem_of
-from kgen.kernels.problem import float_name
+from kgen.common.sizes import MAX_M, checked_size, float_name
+from kgen.formats.spelling import parse_format, parse_shape
+from kgen.kernels.problem import Problem
 from kgen.kernels.space import m_buckets
 
 
@@ -27,7 +27,7 @@ def _run(args: argparse.Namespace) -> int:
     jobs = None if args.jobs is None else checked_size("--jobs", args.jobs, 1, 4096)
     dtype = float_name("--dtype", args.dtype)
     arch = required_gpu("cuda").arch
-    problems = [problem_of(format, shape, arch, dtype) for format in formats for shape in shapes]
+    problems = [Problem.of_shape(format, shape, arch, dtype) for format in formats for shape in shapes]
     points = [
         each for problem in problems for m in tokens or m_buckets(problem) for each in points_for(problem, m)
     ]

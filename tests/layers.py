@@ -1,6 +1,5 @@
 """Formats and random unpacked layers for the tests of the PyTorch side."""
 
-from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
@@ -8,10 +7,11 @@ from hypothesis import strategies as st
 from safetensors import safe_open
 
 from kgen import Weight
-from kgen.formats import SCHEMES, Format, as_format, scheme_of
-from kgen.formats.plain import PlainWeight, code_dtype, scales_shape
+from kgen.formats import Format, weight_format
+from kgen.formats.format import as_format
+from kgen.formats.registry import SCHEMES
 from kgen.quant import reference
-from kgen.quant.coding import checked_coding
+from kgen.quant.plain import PlainWeight
 
 DEFAULTS = [Format(scheme) for scheme in SCHEMES]
 FORMATS = [
@@ -30,49 +30,36 @@ formats = st.sampled_from(FORMATS)
 
 def random_layer(format, n, k, seed=0):
     """Every code and zero point occurs, and no two scales are alike."""
-    generator = torch.Generator().manual_seed(seed)
-    dtype, count = code_dtype(format), 1 << format.bits
+    generator, weights = torch.Generator().manual_seed(seed), weight_format(format)
+    dtype, count, parts = getattr(torch, weights.code_dtype), 1 << format.bits, weights.parts(n, k)
     codes = torch.randint(count, (n, k), generator=generator)
     if dtype == torch.int8:
         codes -= count // 2
     if dtype.is_floating_point:
         codes = codes.masked_fill(codes & 0x7F == 0x7F, 0).to(torch.uint8).view(dtype)
-    shape = scales_shape(format, n, k)
-    scales = (torch.rand(shape, generator=generator) + 0.5) / count
-    zeros = coding = None
-    if scheme_of(format).zero_points:
+    shape = parts["scales"].shape
+    given = {"codes": codes.to(dtype), "scales": (torch.rand(shape, generator=generator) + 0.5) / count}
+    if "zeros" in parts:
         most = count if format.scale_bits == 32 else min(count, 255)
         zeros = torch.randint(most + 1, shape, generator=generator, dtype=torch.int16)
-        zeros = zeros.fill_(count // 2) if format.symmetric else zeros
-        scales = scales if format.scale_bits == 32 else scales.half().float()
-    if format.scheme == "w4a4":
-        coding = checked_coding(format, k, codes.device)
-    layer = PlainWeight(format, codes.to(dtype), scales, zeros, coding)
+        given["zeros"] = zeros.fill_(count // 2) if format.symmetric else zeros
+        given["scales"] = given["scales"] if format.scale_bits == 32 else given["scales"].half().float()
     if format.scheme == "mxfp4":
-        return replace(layer, scales=torch.randint(-9, -3, shape, generator=generator).float().exp2())
+        given["scales"] = torch.randint(-9, -3, shape, generator=generator).float().exp2()
     if format.scheme == "nvfp4":
         stored = torch.randint(127, shape, generator=generator, dtype=torch.uint8).view(torch.float8_e4m3fn)
-        return replace(
-            layer, scales=stored.float(), global_scale=torch.rand(n, generator=generator) * 99 + 2000
-        )
-    scheme = scheme_of(format)
-    return replace(layer, levels=torch.tensor(scheme.levels)) if scheme.decoder == "table" else layer
+        given |= {"scales": stored.float(), "global_scale": torch.rand(n, generator=generator) * 99 + 2000}
+    return PlainWeight(format, **weights.activations.completed(weights.completed(given)))
 
 
 def same_layer(a, b):
-    def parts(layer):
-        coding = list(vars(layer.coding).values()) if layer.coding else []
-        optional = layer.zeros, layer.g_idx, layer.input_scale, layer.levels, layer.global_scale
-        return [
-            layer.codes.view(torch.uint8),
-            layer.scales,
-            *(part for part in optional if part is not None),
-            *coding,
-        ]
+    def same(x, y):
+        x, y = (each.cpu().view(torch.uint8) if each.itemsize == 1 else each.cpu() for each in (x, y))
+        return torch.equal(x, y)
 
-    pairs = zip(parts(a), parts(b), strict=True)
-    same_tensors = all(x.dtype == y.dtype and torch.equal(x.cpu(), y.cpu()) for x, y in pairs)
-    return a.format == b.format and a.codes.dtype == b.codes.dtype and same_tensors
+    pairs = [(tensor, b.tensors.get(name)) for name, tensor in a.tensors.items()]
+    alike = a.format == b.format and a.tensors.keys() == b.tensors.keys()
+    return alike and all(x.dtype == y.dtype and same(x, y) for x, y in pairs)
 
 
 def relative_error(actual, expected):
@@ -100,7 +87,7 @@ def assert_matches_reference(y, x, w, bias=None):
     """Integer schemes give the reference's bits. The rest sum in another order, or break ties otherwise."""
     expected = reference.linear(x, w._plain(), bias, y.dtype)
     assert y.shape == expected.shape
-    if scheme_of(w.format).activation == "int8":
+    if w._weights.activations.value_dtype == "int8":
         assert torch.equal(y, expected)
     else:
         errors = (y.float() - expected.float()).abs()

@@ -9,7 +9,7 @@ from kgen.checkpoints import known_settings
 from kgen.checkpoints.gptqmodel import DynamicMethod
 from kgen.checkpoints.method import Layout
 from kgen.checkpoints.settings import NameList, Settings, grouped_format, usually_skipped
-from kgen.formats import ceil_div
+from kgen.common.sizes import ceil_div
 
 if TYPE_CHECKING:
     import torch

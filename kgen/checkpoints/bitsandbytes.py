@@ -11,8 +11,10 @@ from kgen.checkpoints import known_settings
 from kgen.checkpoints.limits import check_values
 from kgen.checkpoints.method import Layout, UniformMethod
 from kgen.checkpoints.settings import HEAD, NameList, Settings
+from kgen.common.sizes import MAX_K, MAX_N, ceil_div, checked_size
 from kgen.errors import ArgumentError
-from kgen.formats import MAX_K, MAX_N, Format, as_format, ceil_div, checked_size
+from kgen.formats import Format
+from kgen.formats.format import as_format
 
 if TYPE_CHECKING:
     import torch

@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, ClassVar
 from kgen.checkpoints import known_settings
 from kgen.checkpoints.method import Layout, Method
 from kgen.checkpoints.settings import Settings, grouped_format
+from kgen.common.sizes import MAX_K, MAX_N, ceil_div, checked_size
 from kgen.errors import ArgumentError
-from kgen.formats import FP8_BLOCK, MAX_K, MAX_N, Format, ceil_div, checked_size, scheme_of
+from kgen.formats import Format, weight_format
+from kgen.formats.activations.e4m3 import FP8_BLOCK
 
 if TYPE_CHECKING:
     import torch
@@ -55,7 +57,7 @@ class IntegerLayout(Layout):
             scales = stored.take("weight_scale", "float", n, groups)
         zeros = self._zeros(stored, n, groups, dense)
         g_idx = stored.group_index("weight_g_idx", k, self.group_size, self.act_order)
-        if scheme_of(self.format).activation == "float":
+        if not weight_format(self.format).activations.quantized:
             return stored.weight(self.format, codes, scales, zeros, g_idx=g_idx)
         signed = (codes - middle).char()
         return stored.weight(self.format, signed, scales, input_scale=_input_scale(stored, self.static))
@@ -129,7 +131,7 @@ class Float4Layout(Layout):
     def weight(self, stored: Stored) -> Weight:
         pairs, size = stored.take("weight_packed", "uint8", None, None), self.format.group_size
         n, k = len(pairs), 2 * pairs.shape[1]
-        has_global = self.format.scheme == "nvfp4"
+        has_global = "global_scale" in weight_format(self.format).parts(n, k)
         scales = stored.take("weight_scale", "e4m3" if has_global else "e8m0", n, ceil_div(k, size))
         global_scale = stored.scalar("weight_global_scale") if has_global else None
         if "input_global_scale" in stored:  # it sets the range of FP4 activations, and changes no value

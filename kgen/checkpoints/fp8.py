@@ -9,7 +9,9 @@ from kgen.checkpoints import known_settings
 from kgen.checkpoints.gptqmodel import DynamicMethod
 from kgen.checkpoints.method import Layout
 from kgen.checkpoints.settings import NameList, Settings, usually_skipped
-from kgen.formats import FP8_BLOCK, Format, ceil_div
+from kgen.common.sizes import ceil_div
+from kgen.formats import Format
+from kgen.formats.activations.e4m3 import FP8_BLOCK
 
 if TYPE_CHECKING:
     from kgen.checkpoints.stored import Stored

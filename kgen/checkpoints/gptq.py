@@ -10,8 +10,8 @@ from kgen.checkpoints import known_settings
 from kgen.checkpoints.gptqmodel import DynamicMethod
 from kgen.checkpoints.method import Layout
 from kgen.checkpoints.settings import HEAD, NameList, Settings, grouped_format
+from kgen.common.sizes import ceil_div
 from kgen.errors import ArgumentError
-from kgen.formats import ceil_div
 
 if TYPE_CHECKING:
     import torch

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from kgen.common.sizes import MAX_N, checked_size
 from kgen.errors import ArgumentError
-from kgen.formats import MAX_N, checked_size
 
 _MAX_DEPTH = 32
 _MAX_INTEGER_BITS = 64

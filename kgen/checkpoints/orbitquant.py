@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib import import_module
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 from kgen.checkpoints import known_settings
 from kgen.checkpoints.method import Layout, UniformMethod
 from kgen.checkpoints.settings import NameList, Settings
+from kgen.common.sizes import MAX_K, ceil_div, checked_size
 from kgen.errors import ArgumentError
-from kgen.formats import MAX_K, Format, ceil_div, checked_size
+from kgen.formats import Format
+from kgen.formats.activations.rotated import seeded_rotation
 from kgen.formats.lloyd_max import fit_int8, lloyd_max_levels
 
 if TYPE_CHECKING:
@@ -45,7 +46,7 @@ class OrbitLayout(Layout):
 
         levels = lloyd_max_levels(k, self.activation_bits)
         edges = [(low + high) / 2 for low, high in pairwise(levels)] + [_NEVER_REACHED] * (16 - len(levels))
-        permutation, signs = import_module("kgen.rotation").seeded_rotation(k, self.seed)
+        permutation, signs = seeded_rotation(k, self.seed)
         return stored.weight(
             self.format,
             codes,

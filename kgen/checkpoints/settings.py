@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 
 from kgen.checkpoints.pattern import Pattern
 from kgen.errors import ArgumentError
-from kgen.formats import SCHEMES, Format
+from kgen.formats import Format
+from kgen.formats.registry import SCHEMES
 
 T = TypeVar("T")
 HEAD = "lm_head"

@@ -8,18 +8,20 @@ from typing import Any
 import torch
 
 from kgen.common.bit_stream import from_words
-from kgen.common.checks import FLOATS, INTEGERS, check_range, checked_tensor, refuse_capture
+from kgen.common.checks import FLOATS, INTEGERS, checked_tensor, refuse_capture
+from kgen.common.sizes import MAX_K, MAX_N, ceil_div, checked_size
+from kgen.common.tensors import check_range
 from kgen.errors import ArgumentError, ArgumentTypeError
-from kgen.formats import MAX_K, MAX_N, Format, ceil_div, checked_size
-from kgen.formats.bitnet_tiles import from_tiles
-from kgen.formats.microscales import UE8M0, powers_of_two
-from kgen.quant.validation import checked_layer, with_fitting_scale_bits
+from kgen.formats import Format
+from kgen.formats.weights.bitnet import from_tiles
+from kgen.formats.weights.microscaled import Mxfp4
+from kgen.quant.validation import checked_plain
 from kgen.weight import Weight
 
 _TYPES = {
     "float": FLOATS,
     "e4m3": (torch.float8_e4m3fn,),
-    "e8m0": UE8M0,
+    "e8m0": (torch.uint8, torch.float8_e8m0fnu),
     "index": (torch.int32, torch.int64),
     "int32": (torch.int32,),
     "int8": (torch.int8,),
@@ -123,7 +125,7 @@ class Stored:
     # For the formats' modules, which import no torch.
     fields = staticmethod(from_words)
     from_tiles = staticmethod(from_tiles)
-    powers_of_two = staticmethod(powers_of_two)
+    powers_of_two = staticmethod(Mxfp4.from_bytes)
 
     def weight(
         self,
@@ -136,5 +138,4 @@ class Stored:
         """As `Weight.from_codes`, but scales that are wider than the config led us to expect are kept."""
         if self.shape and codes.shape != self.shape:
             raise ArgumentError(f"the weight must have shape {list(self.shape)}; got {list(codes.shape)}")
-        layer = checked_layer(format, codes, scales, zeros, **more)
-        return Weight._from_plain(with_fitting_scale_bits(layer, fixed=False))
+        return Weight._from_plain(checked_plain(format, codes, {"scales": scales, "zeros": zeros, **more}))

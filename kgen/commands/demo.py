@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import kgen
+from kgen.common.sizes import MAX_M, ceil_div, checked_size
 from kgen.errors import ArgumentError
-from kgen.formats import MAX_M, ceil_div, checked_size
 from kgen.formats.spelling import parse_format, parse_shape, spell_format
 from kgen.jit.program import HOPPER
 from kgen.kernels.problem import Problem

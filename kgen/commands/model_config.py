@@ -13,9 +13,11 @@ from kgen.checkpoints.method import Layout, Method
 from kgen.checkpoints.methods import method_of
 from kgen.checkpoints.settings import HEAD
 from kgen.common import jsonfile
+from kgen.common.sizes import MAX_EXPERTS, MAX_K, MAX_N, ceil_div, checked_size
 from kgen.errors import ArgumentError, KgenError
-from kgen.formats import MAX_EXPERTS, MAX_K, MAX_N, Format, as_format, ceil_div, checked_size
+from kgen.formats import Format, weight_format
 from kgen.formats.grouping import cut_counts, fitting_format, gathered_width, needs_padding
+from kgen.formats.parts import ALL_ROWS
 from kgen.formats.spelling import Shape
 
 Config = Mapping[str, Any]
@@ -86,8 +88,9 @@ class ModelConfig:
             for shape in (*whole, *head):
                 for format in self._loaded_formats(layout, shape[-1]):
                     found.append(_packed(format, shape, layout.reorders))
-                    if format.options.get("weight_scale") == "tensor" and shape in fused:
-                        by_row = as_format(format, weight_scale="row")  # Weight.cat keeps each part's scale
+                    weights = weight_format(format)
+                    if shape in fused and any(part.rows == ALL_ROWS for part in weights.parts(1, 1).values()):
+                        by_row = weights.general_format  # Weight.cat keeps each part's scale
                         found.append(Packed(by_row, shape, shape[-1]))
             for shape, rank in product(cut_along_k, range(tp)):
                 start = rank * shape[-1] if tp > 1 else None
@@ -114,8 +117,8 @@ class ModelConfig:
 
     def _loaded_formats(self, layout: Layout, k: int) -> list[Format]:
         format = layout.format_at(k)
-        if layout.scales_in_model_type and "scale_bits" in format.options and self._type == "float32":
-            return [format, as_format(format, scale_bits=32)]  # the values decide
+        if layout.scales_in_model_type and self._type == "float32":
+            return [format, weight_format(format).general_format]  # the values decide
         return [format]
 
     def _projections(self, tp: int) -> tuple[Shapes, Shapes, Shapes]:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from kgen.formats import ceil_div
-from kgen.formats.plain import in_groups
+from kgen.common.sizes import ceil_div
+from kgen.common.tensors import in_groups
 
 
 def to_bit_stream(codes: torch.Tensor, bits: int) -> torch.Tensor:

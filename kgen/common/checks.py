@@ -3,26 +3,51 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import cast
+from typing import Any, cast
 
 import torch
-from torch.compiler import is_compiling
 
+from kgen.common.sizes import either
 from kgen.errors import ArgumentError, ArgumentTypeError, DeviceError
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _NO_DISPATCH = torch.Tensor.__torch_dispatch__
 
 
 def checked_tensor(
+    name: str,
+    value: Any,
+    dtypes: Sequence[torch.dtype],
+    shape: Sequence[int] | None = None,
+    device: torch.device | None = None,
+) -> torch.Tensor:
+    """Use the result in place of `value`: it is a copy, if `value`'s bytes are not its values."""
+    try:  # every warm call comes this way, so the usual tensor passes in one expression
+        if (
+            type(value) in _PLAIN
+            and value.dtype in dtypes
+            and (value.is_cuda if device is None else value.device == device)
+            and (shape is None or value.shape == shape)
+            and value.data_ptr()
+            and not (value.is_neg() or value.is_nested)
+        ):
+            return value
+    except RuntimeError:  # it has no storage
+        pass
+    tensor = described_tensor(name, value, dtypes, shape, device)
+    return tensor if _holds_its_values(tensor) else _resolved(name, tensor)
+
+
+def described_tensor(
     name: str,
     value: object,
     dtypes: Sequence[torch.dtype],
     shape: Sequence[int] | None = None,
     device: torch.device | None = None,
 ) -> torch.Tensor:
-    """Use the result in place of `value`: it is a copy, if `value`'s bytes are not its values."""
+    """Checks all but the bytes, which a traced tensor lacks. Its operator checks the real one."""
     if not isinstance(value, torch.Tensor):
         raise ArgumentTypeError(f"{name} must be a torch.Tensor; got {type(value).__name__}")
     if value.dtype not in dtypes:
@@ -36,8 +61,7 @@ def checked_tensor(
             raise ArgumentError(f"{name} must be on the CPU or a CUDA device; got {value.device}")
     elif value.device != device:
         raise ArgumentError(f"{name} must be on {device}, with the other tensors; got {value.device}")
-    # A traced tensor has no bytes. Its operator checks the real one.
-    return value if is_compiling() or _holds_its_values(value) else _resolved(name, value)
+    return value
 
 
 def _holds_its_values(tensor: torch.Tensor) -> bool:
@@ -54,26 +78,12 @@ def _resolved(name: str, tensor: torch.Tensor) -> torch.Tensor:
     lazy = type(tensor).__torch_dispatch__ is not _NO_DISPATCH or tensor.is_neg() or tensor._is_zerotensor()
     if lazy and _holds_its_values(copy := tensor.clone()):
         return copy
-    raise _not_in_memory(name, tensor)
+    raise not_in_memory(name, tensor)
 
 
-def _not_in_memory(name: str, tensor: torch.Tensor) -> ArgumentTypeError:
+def not_in_memory(name: str, tensor: torch.Tensor) -> ArgumentTypeError:
     found = "a lazily negated one" if tensor.is_neg() else f"a {type(tensor).__name__} with no such memory"
     return ArgumentTypeError(f"{name} must be a plain tensor, whose memory holds its values; got {found}")
-
-
-def checked_in_place(
-    name: str,
-    value: object,
-    dtypes: Sequence[torch.dtype],
-    shape: Sequence[int],
-    device: torch.device | None,
-) -> torch.Tensor:
-    """For a tensor that is written or kept, for which a copy would not do."""
-    tensor = checked_tensor(name, value, dtypes, shape, device)
-    if tensor is not value:
-        raise _not_in_memory(name, cast(torch.Tensor, value))
-    return tensor
 
 
 def checked_matrix(name: str, value: object, dtypes: Sequence[torch.dtype], axes: str) -> torch.Tensor:
@@ -86,7 +96,9 @@ def checked_matrix(name: str, value: object, dtypes: Sequence[torch.dtype], axes
 def checked_output(
     name: str, value: object, dtypes: Sequence[torch.dtype], shape: Sequence[int], device: torch.device
 ) -> torch.Tensor:
-    out = checked_in_place(name, value, dtypes, shape, device)
+    out = checked_tensor(name, value, dtypes, shape, device)
+    if out is not value:
+        raise not_in_memory(name, cast(torch.Tensor, value))
     if not out.is_contiguous() and torch._debug_has_internal_overlap(out) == 1:
         raise ArgumentError(f"{name} must not repeat its elements; got strides {list(out.stride())}")
     if out.requires_grad and torch.is_grad_enabled():
@@ -100,25 +112,9 @@ def checked_float_type(name: str, dtype: object) -> torch.dtype:
     return dtype
 
 
-def check_range(name: str, values: torch.Tensor, least: int, most: int) -> None:
-    low, high = (int(end) for end in torch.aminmax(values))
-    if low < least or high > most:
-        raise ArgumentError(f"{name} must be from {least} to {most}; got values from {low} to {high}")
-
-
-def check_finite(name: str, values: torch.Tensor) -> None:
-    if not values.isfinite().all():
-        raise ArgumentError(f"{name} must be finite in float32; got NaN or infinity")
-
-
 def refuse_capture(action: str, device: torch.device) -> None:
     """Kernels read a weight before their predecessor has finished, so no graph may write one."""
     if device.type == "cuda":
         with torch.cuda.device(device):
             if torch.cuda.is_current_stream_capturing():
                 raise DeviceError(f"{action} waits for the GPU: call it outside CUDA graph capture")
-
-
-def either(choices: Sequence[object]) -> str:
-    *others, last = map(str, choices)
-    return f"{', '.join(others)} or {last}" if others else last

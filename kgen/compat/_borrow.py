@@ -10,15 +10,22 @@ from typing import Any
 import torch
 
 from kgen.common.checks import FLOATS, checked_tensor
+from kgen.common.sizes import MAX_K, MAX_M, MAX_N, float_name
 from kgen.errors import ArgumentError, ArgumentTypeError
-from kgen.formats import FP8_BLOCK, MAX_K, MAX_M, MAX_N, Format
-from kgen.jit.driver import Gpu, Launch
-from kgen.kernels.problem import Problem, float_name
-from kgen.kernels.render import Renderable, render
-from kgen.runtime import gemm
-from kgen.runtime.usage import needed
+from kgen.formats import Format
+from kgen.formats.activations.e4m3 import FP8_BLOCK
+from kgen.formats.weights.borrowed import laid_out
+from kgen.jit.driver import Gpu
+from kgen.jit.program import Launch
+from kgen.kernels.problem import Problem
+from kgen.kernels.prologues import QuantizeSpec
+from kgen.kernels.render import Renderable
+from kgen.runtime import call
+from kgen.runtime.prologue import LonePrologue, lone
+from kgen.runtime.usage import loaded_kernel
 
 MAX_GRID_ROWS = 65535
+NO_STATIC_SCALE = {"static_scale": 0}
 _FLOAT32 = struct.Struct("f")
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 
@@ -84,7 +91,7 @@ def aligned(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def rows_storage(codes: torch.Tensor, row_bytes: int) -> str:
-    """Which of problem.STORAGES a dense row-major weight is."""
+    """How a dense row-major weight lies, as `laid_out` names it."""
     return "bytes" if (codes.data_ptr() | row_bytes) & 15 else "rows"
 
 
@@ -99,24 +106,20 @@ def rows_plan(
     scale_rows: int = FP8_BLOCK,
     experts: int = 0,
     routing: str = "offsets",
-) -> gemm.Plan:
+) -> call.Plan:
     out = float_name("the output", out_dtype)
-    problem = Problem(
-        Format(scheme),
-        n,
-        k,
-        gpu.arch,
-        out_dtype=out,
-        storage=storage,
-        scale_rows=scale_rows,
-        experts=experts,
-        routing=routing,
-    )
-    return gemm.plan(gpu, problem)
+    weights = laid_out(Format(scheme), storage, scale_rows=scale_rows)
+    problem = Problem(weights, n, k, gpu.arch, out_dtype=out, experts=experts, routing=routing)
+    return call.plan(gpu, problem)
 
 
 @lru_cache(maxsize=4096)
 def helper(gpu: Gpu, kind: Callable[..., Renderable], *options: object) -> Launch:
     """Launches the kernel of `kind(arch, *options)`. A warm call builds no spec."""
-    with needed(spec := kind(gpu.arch, *options)):
-        return gpu.load(render(spec))
+    return loaded_kernel(gpu, kind(gpu.arch, *options))
+
+
+@lru_cache(maxsize=1024)
+def quantizer(gpu: Gpu, scheme: str, k: int, dtype: torch.dtype, **options: Any) -> LonePrologue:
+    problem = Problem(Format(scheme, **options), 1, k, gpu.arch, float_name("x", dtype))
+    return lone(gpu, QuantizeSpec.of(problem), problem)

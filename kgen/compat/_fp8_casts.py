@@ -2,27 +2,20 @@
 
 from __future__ import annotations
 
-import struct
-from functools import lru_cache
-
 import torch
 
 from kgen.common.checks import FLOATS, checked_matrix
+from kgen.common.sizes import ceil_div, float_name
 from kgen.compat import _borrow
 from kgen.compat._fp8_options import check_flag, check_gran_k
 from kgen.compat._fp8_sm_limit import limited_gpu
 from kgen.compat._scale_layouts import exponent_words
 from kgen.errors import ArgumentError
-from kgen.formats import FP8_BLOCK, Format, ceil_div
+from kgen.formats.activations.e4m3 import FP8_BLOCK, quantize_e4m3
+from kgen.formats.weights.fp8 import quantize_e4m3_blocks
 from kgen.jit.driver import Gpu
 from kgen.kernels.compat import CastTilesSpec
-from kgen.kernels.problem import float_name
-from kgen.kernels.prologues import QuantizeSpec
-from kgen.quant import reference
-from kgen.runtime import prepare
 from kgen.runtime.arguments import aligned_rows
-
-_CAST = struct.Struct("QqQQq")
 
 
 def per_token_cast_to_fp8(
@@ -38,9 +31,11 @@ def per_token_cast_to_fp8(
     if use_packed_ue8m0 and not use_ue8m0:
         raise ArgumentError("use_ue8m0 must be True where use_packed_ue8m0 is; got False")
     if gpu is None:
-        values, scales = reference.quantize_e4m3(x, FP8_BLOCK, use_ue8m0)
+        values, scales = quantize_e4m3(x, FP8_BLOCK, use_ue8m0)
     else:
-        values, scales = _quantizer(gpu, x.shape[-1], x.dtype, use_ue8m0)(x, row_major=True)
+        values, scales = _borrow.quantizer(gpu, "fp8", x.shape[-1], x.dtype, ue8m0=use_ue8m0)(
+            x, _borrow.NO_STATIC_SCALE, row_major=True
+        )
     if use_packed_ue8m0:
         whole_words = torch.nn.functional.pad(scales, (0, -scales.shape[-1] % 4), value=1.0)
         scales = exponent_words(whole_words)
@@ -54,7 +49,7 @@ def per_channel_cast_to_fp8(
     x = _checked(checked_matrix("x", x, FLOATS, "M, N"), use_ue8m0, gran_k)
     if gpu := limited_gpu(x.device):
         return _cast_tiles(gpu, x, use_ue8m0, by_column=True)
-    values, scales = reference.quantize_e4m3(x.T, FP8_BLOCK, use_ue8m0)
+    values, scales = quantize_e4m3(x.T, FP8_BLOCK, use_ue8m0)
     return values.T.contiguous(), scales.T.contiguous()
 
 
@@ -65,20 +60,13 @@ def per_block_cast_to_fp8(
     x = _checked(checked_matrix("x", x, FLOATS, "N, K"), use_ue8m0, gran_k)
     if gpu := limited_gpu(x.device):
         return _cast_tiles(gpu, x, use_ue8m0, by_column=False)
-    return reference.quantize_e4m3_blocks(x, use_ue8m0)
+    return quantize_e4m3_blocks(x, use_ue8m0)
 
 
 def _checked(x: torch.Tensor, use_ue8m0: bool, gran_k: int) -> torch.Tensor:
     check_flag("use_ue8m0", use_ue8m0)
     check_gran_k(gran_k)
     return _borrow.checked_tokens("x", x, FLOATS)
-
-
-@lru_cache(maxsize=1024)
-def _quantizer(gpu: Gpu, k: int, dtype: torch.dtype, ue8m0: bool) -> prepare.Quantizer:
-    return prepare.quantizer(
-        gpu, QuantizeSpec(gpu.arch, Format("fp8", ue8m0=ue8m0), k, float_name("x", dtype))
-    )
 
 
 def _cast_tiles(gpu: Gpu, x: torch.Tensor, ue8m0: bool, by_column: bool) -> tuple[torch.Tensor, torch.Tensor]:
@@ -89,5 +77,9 @@ def _cast_tiles(gpu: Gpu, x: torch.Tensor, ue8m0: bool, by_column: bool) -> tupl
     if rows:
         launch = _borrow.helper(gpu, CastTilesSpec, columns, float_name("x", x.dtype), ue8m0, by_column)
         x, address, pitch = aligned_rows(x, rows, columns)
-        launch(down, across, _CAST.pack(address, pitch, values.data_ptr(), scales.data_ptr(), rows))
+        launch(
+            down,
+            across,
+            CastTilesSpec.params.pack(address, pitch, values.data_ptr(), scales.data_ptr(), rows),
+        )
     return values, scales

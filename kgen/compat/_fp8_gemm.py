@@ -8,6 +8,7 @@ import torch
 
 from kgen.activation import Activation
 from kgen.common.checks import FLOATS, checked_output, checked_tensor
+from kgen.common.sizes import MAX_M, ceil_div, checked_experts, checked_size
 from kgen.compat import _borrow
 from kgen.compat._fp8_options import (
     Recipe,
@@ -20,10 +21,12 @@ from kgen.compat._fp8_options import (
 from kgen.compat._fp8_sm_limit import limited_gpu
 from kgen.compat._scale_layouts import checked_scale_rows
 from kgen.errors import ArgumentError, ArgumentTypeError
-from kgen.formats import FP8_BLOCK, MAX_M, Format, ceil_div, checked_experts, checked_size
-from kgen.formats.plain import PlainWeight
+from kgen.formats import Format
+from kgen.formats.activations.e4m3 import FP8_BLOCK, block_scales
+from kgen.formats.weights.borrowed import laid_out
 from kgen.kernels.problem import INDEXED_TOKENS
 from kgen.quant import reference
+from kgen.quant.plain import PlainWeight
 from kgen.runtime import arguments
 
 Pair = tuple[torch.Tensor, torch.Tensor]
@@ -170,7 +173,7 @@ class _Product(NamedTuple):
         if routes is None:
             plan.multiply(weights, x, x_scales, None, d)
         elif d.numel():
-            plan.gemm(m, False)(weights, x, x_scales, None, d, routes.contiguous())
+            plan.run_for(x.shape, x.dtype, m)(weights, x, x_scales, None, d, routes.contiguous())
         return True
 
     def write_dense(self) -> None:
@@ -178,8 +181,8 @@ class _Product(NamedTuple):
             self.d.copy_(self.by_reference(..., ...))
 
     def by_reference(self, rows: Any, expert: Any) -> torch.Tensor:
-        scales = reference.block_scales(self.w_scales[expert], self.x.shape[-1])
-        layer = PlainWeight(Format("fp8"), self.w[expert], scales)
+        scales = block_scales(self.w_scales[expert], self.x.shape[-1])
+        layer = PlainWeight(laid_out(Format("fp8"), scale_rows=self.scale_rows), self.w[expert], scales)
         return reference.linear(
             Activation(self.x[rows], self.x_scales[rows], layer.format, self.d.dtype), layer
         )

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from kgen.common.checks import either
+from kgen.common.sizes import either
 from kgen.errors import ArgumentError, ArgumentTypeError
-from kgen.formats import FP8_BLOCK
+from kgen.formats.activations.e4m3 import FP8_BLOCK
 
 Recipe = Sequence[int]  # how many rows, and then how much of K, share one scale
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
+from kgen.common.sizes import checked_size
 from kgen.errors import DeviceError
-from kgen.formats import checked_size
 from kgen.jit.driver import Gpu
 from kgen.runtime.devices import gpu_for
 

@@ -3,26 +3,23 @@
 from __future__ import annotations
 
 import math
-import struct
 from functools import lru_cache
 
 import torch
 
 from kgen.common.bit_stream import from_words
 from kgen.common.checks import checked_output, checked_tensor
+from kgen.common.sizes import MAX_M, ceil_div, checked_size, round_up
 from kgen.compat import _borrow
 from kgen.errors import ArgumentError
-from kgen.formats import MAX_M, Format, ceil_div, checked_size, round_up
-from kgen.formats.plain import PlainWeight
+from kgen.formats import Format
 from kgen.jit.driver import Gpu
 from kgen.kernels.compat import AddTermsSpec, RepackGptqSpec, SplitFloatsSpec, gptq_problem
 from kgen.quant import reference
-from kgen.runtime import arguments, gemm
+from kgen.quant.plain import PlainWeight
+from kgen.runtime import arguments, call
 from kgen.runtime.devices import gpu_for
 
-_REPACK = struct.Struct("Qqq Qqq Qqq QQ 5i4x")
-_SPLIT = struct.Struct("QqqQii")
-_ADD = struct.Struct("QQqqii")
 _INT32, _FLOAT32 = (torch.int32,), (torch.float32,)
 _LARGEST_GROUP = 128
 
@@ -93,28 +90,28 @@ def _plain(
     by_group = scales, from_words(zeros, bits, mat.shape[1]).to(torch.int16) + 1
     scales, zeros = (values.repeat_interleave(repeats, 0)[: ceil_div(k, size or k)].T for values in by_group)
     format = Format(f"w{bits}a16", group_size=size, scale_bits=32)
-    return PlainWeight(format, from_words(mat.T, bits, k), scales, zeros)
+    return PlainWeight(format, from_words(mat.T, bits, k), scales, zeros=zeros)
 
 
 @lru_cache(maxsize=1024)
-def _plan(gpu: Gpu, bits: int, size: int | None, n: int, k: int, dtype: torch.dtype) -> gemm.Plan:
-    return gemm.plan(
+def _plan(gpu: Gpu, bits: int, size: int | None, n: int, k: int, dtype: torch.dtype) -> call.Plan:
+    return call.plan(
         gpu, gptq_problem(gpu.arch, bits, size, n, k, "f16" if dtype == torch.float16 else "bf16")
     )
 
 
 def _repacked(
-    plan: gemm.Plan, repeats: int, mat: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor
+    plan: call.Plan, repeats: int, mat: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor
 ) -> arguments.Weights:
     problem = plan.problem
     n, blocks, count = problem.n, problem.blocks, problem.groups
     codes = mat.new_empty((n, problem.weight_row_bytes), dtype=torch.uint8)
     groups = mat.new_empty((count, round_up(n, 4), 2))
-    sources = [field for matrix in (mat, scales, zeros) for field in (matrix.data_ptr(), *matrix.stride())]
-    packed = _REPACK.pack(
+    sources = [RepackGptqSpec.matrix.pack(each.data_ptr(), *each.stride()) for each in (mat, scales, zeros)]
+    packed = RepackGptqSpec.params.pack(
         *sources, codes.data_ptr(), groups.data_ptr(), n, mat.shape[0], blocks, count, repeats
     )
-    launch = _borrow.helper(plan.gpu, RepackGptqSpec, problem.scheme.bits)
+    launch = _borrow.helper(plan.gpu, RepackGptqSpec, problem.weights.bits)
     launch(ceil_div(n, RepackGptqSpec.channels) * blocks, 1, packed)
     return arguments.weights(codes, None, groups=groups)
 
@@ -123,14 +120,16 @@ def _split(gpu: Gpu, vec: torch.Tensor) -> torch.Tensor:
     m, k = vec.shape
     pitch = round_up(k, 8)
     terms = vec.new_empty((SplitFloatsSpec.terms * m, pitch), dtype=torch.bfloat16)
-    packed = _SPLIT.pack(vec.data_ptr(), *vec.stride(), terms.data_ptr(), k, pitch)
+    packed = SplitFloatsSpec.params.pack(vec.data_ptr(), *vec.stride(), terms.data_ptr(), k, pitch)
     _borrow.helper(gpu, SplitFloatsSpec)(m, ceil_div(pitch, SplitFloatsSpec.threads), packed)
     return terms if pitch == k else terms[:, :k]
 
 
 def _add(gpu: Gpu, products: torch.Tensor, mul: torch.Tensor, m: int, n: int) -> None:
     out = mul.reshape(m, n)
-    packed = _ADD.pack(products.data_ptr(), out.data_ptr(), *out.stride(), n, products.numel() // (m * n))
+    packed = AddTermsSpec.params.pack(
+        products.data_ptr(), out.data_ptr(), *out.stride(), n, products.numel() // (m * n)
+    )
     _borrow.helper(gpu, AddTermsSpec)(
         m, min(ceil_div(n, AddTermsSpec.threads), _borrow.MAX_GRID_ROWS), packed
     )

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Sequence
 
 import torch
 
 from kgen.common.checks import checked_matrix, checked_tensor
+from kgen.common.sizes import MAX_K, MAX_M, ceil_div, checked_size, round_up
+from kgen.common.tensors import in_groups
 from kgen.compat import _borrow
 from kgen.compat import _fp8_options as options
 from kgen.errors import ArgumentError, ArgumentTypeError
-from kgen.formats import FP8_BLOCK, MAX_K, MAX_M, ceil_div, checked_size, round_up
-from kgen.formats.plain import in_groups
+from kgen.formats.activations.e4m3 import FP8_BLOCK
 from kgen.kernels.compat import PackGroupedScalesSpec, TransposeScalesSpec
 from kgen.runtime.devices import gpu_for
 
-_TRANSPOSE = struct.Struct("QqqqQ4i")
-_GROUPED = struct.Struct("QqqQQ4i")
 _FLOAT32, _INT32 = (torch.float32,), (torch.int32,)
 _FLOAT32_OR_PACKED = _FLOAT32 + _INT32
 _TMA_BYTES = 16
@@ -114,7 +112,7 @@ def get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(
     if gpu is None:
         return torch.cat([exponent_words(group.T).T for group in sf.split(heights)], out=out)
     pointers = ks_tensor.data_ptr(), out.data_ptr()
-    packed = _GROUPED.pack(
+    packed = PackGroupedScalesSpec.params.pack(
         sf.data_ptr(), *sf.stride(), *pointers, len(ks), rows, columns, ks_tensor.stride(0)
     )
     across = ceil_div(columns, PackGroupedScalesSpec.tile_columns)
@@ -167,7 +165,9 @@ def _transposed(sf: torch.Tensor, packed: bool) -> torch.Tensor:
         _borrow.helper(gpu, TransposeScalesSpec, packed, staged)(
             down * batch[0] if batch else down,
             ceil_div(columns, TransposeScalesSpec.tile_columns),
-            _TRANSPOSE.pack(sf.data_ptr(), *source, out.data_ptr(), rows, columns, strides[-1], down),
+            TransposeScalesSpec.params.pack(
+                sf.data_ptr(), *source, out.data_ptr(), rows, columns, strides[-1], down
+            ),
         )
     return out
 

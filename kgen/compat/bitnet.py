@@ -4,21 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import accumulate
 
 import torch
 
 from kgen.activation import Activation
-from kgen.common.checks import FLOATS, INTEGERS, check_range, checked_matrix, checked_output, checked_tensor
+from kgen.common.checks import FLOATS, INTEGERS, checked_matrix, checked_output, checked_tensor
+from kgen.common.sizes import checked_size, float_name
+from kgen.common.tensors import check_range
 from kgen.compat import _borrow
 from kgen.errors import ArgumentError, ArgumentTypeError
-from kgen.formats import Format, checked_size
-from kgen.formats.bitnet_tiles import from_tiles, to_tiles
-from kgen.formats.plain import PlainWeight
+from kgen.formats import Format
+from kgen.formats.weights.bitnet import from_tiles, to_tiles
+from kgen.formats.weights.borrowed import laid_out
 from kgen.jit.driver import Gpu
-from kgen.kernels import compat as _specs
-from kgen.kernels.problem import float_name
+from kgen.kernels.compat import bitnet_parts, bitnet_problem
 from kgen.quant import reference
-from kgen.runtime import arguments, gemm
+from kgen.quant.plain import PlainWeight
+from kgen.runtime import arguments, call
 from kgen.runtime.devices import gpu_for
 
 __all__ = ["bitnet_int8xint2_linear", "convert_weight_int8_to_int2"]
@@ -57,7 +60,7 @@ def bitnet_int8xint2_linear(
         raise ArgumentError(f"input1 must have shape [N, K / 4] with K = {k}; got {list(stored)}")
     n = stored[0]
     _check_tiles("input1", n, k)
-    parts = _specs.bitnet_parts(n, k) if parts is None else _checked_parts(parts, n)
+    parts = bitnet_parts(n, k) if parts is None else _checked_parts(parts, n)
     s = _borrow.checked_scales("s", s, tokens, device)
     ws = checked_tensor("ws", ws, FLOATS, None, device)
     if ws.dim() != 1:
@@ -70,18 +73,17 @@ def bitnet_int8xint2_linear(
 
     gpu = gpu_for(device)
     if gpu is None:
-        layer = PlainWeight(Format("w2a8"), from_tiles(input1), torch.ones(n, dtype=torch.float32))
-        x = Activation(input0, torch.ones(tokens, dtype=torch.float32), layer.format, torch.float32)
-        by_row = ws[: len(parts)].float().repeat_interleave(torch.tensor(parts))
-        y = (reference.linear(x, layer) / s.float().reshape(*tokens, 1) * by_row).detach()
-        return y.to(out_dtype) if ret is None else ret.copy_(y)
+        tiles = laid_out(Format("w2a8"), "bitnet", tuple(accumulate(parts[:-1])))
+        x = Activation(input0, s.float().reshape(tokens), tiles.format, out_dtype)
+        y = reference.linear(x, PlainWeight(tiles, from_tiles(input1), ws.float()))
+        return y if ret is None else ret.copy_(y)
     weights = arguments.weights(_borrow.aligned(input1), ws)
     return _plan(gpu, parts, k, out_dtype).multiply(weights, input0, s, None, ret)
 
 
 @lru_cache(maxsize=1024)
-def _plan(gpu: Gpu, parts: tuple[int, ...], k: int, out_dtype: torch.dtype) -> gemm.Plan:
-    return gemm.plan(gpu, _specs.bitnet_problem(gpu.arch, parts, k, float_name("ret", out_dtype)))
+def _plan(gpu: Gpu, parts: tuple[int, ...], k: int, out_dtype: torch.dtype) -> call.Plan:
+    return call.plan(gpu, bitnet_problem(gpu.arch, parts, k, float_name("ret", out_dtype)))
 
 
 def _check_tiles(name: str, n: int, k: int) -> None:

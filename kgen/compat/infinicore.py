@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
-
 import torch
 
 from kgen.activation import Activation
@@ -11,12 +9,10 @@ from kgen.common.checks import FLOATS, checked_float_type, checked_tensor
 from kgen.compat import _borrow
 from kgen.errors import ArgumentError
 from kgen.formats import Format
-from kgen.formats.plain import PlainWeight
-from kgen.jit.driver import Gpu
-from kgen.kernels.problem import float_name
-from kgen.kernels.prologues import QuantizeSpec
+from kgen.formats.activations.int8 import quantize_int8
 from kgen.quant import reference
-from kgen.runtime import arguments, prepare
+from kgen.quant.plain import PlainWeight
+from kgen.runtime import arguments
 from kgen.runtime.devices import gpu_for
 
 __all__ = ["per_token_quant_int8", "scaled_mm"]
@@ -28,13 +24,11 @@ def per_token_quant_int8(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """int8 values [..., K], and float32 scales [..., 1]."""
     x = _borrow.checked_tokens("x", x, FLOATS)
     gpu = gpu_for(x.device)
-    values, scales = reference.quantize_int8(x) if gpu is None else _quantizer(gpu, x.shape[-1], x.dtype)(x)
+    if gpu is None:
+        values, scales = quantize_int8(x)
+    else:
+        values, scales = _borrow.quantizer(gpu, "w8a8", x.shape[-1], x.dtype)(x, _borrow.NO_STATIC_SCALE)
     return values.contiguous(), scales.unsqueeze(-1)
-
-
-@lru_cache(maxsize=1024)
-def _quantizer(gpu: Gpu, k: int, dtype: torch.dtype) -> prepare.Quantizer:
-    return prepare.quantizer(gpu, QuantizeSpec(gpu.arch, Format("w8a8"), k, float_name("x", dtype)))
 
 
 def scaled_mm(

@@ -8,17 +8,21 @@ from functools import lru_cache
 import torch
 
 from kgen.activation import Activation
-from kgen.common.checks import FLOATS, check_range, checked_float_type, checked_tensor
+from kgen.common.checks import FLOATS, checked_float_type, checked_tensor
+from kgen.common.sizes import MAX_K, MAX_N, checked_size, float_name
+from kgen.common.tensors import check_range, from_nibbles, to_nibbles
 from kgen.compat import _borrow
 from kgen.errors import ArgumentError
-from kgen.formats import MAX_K, MAX_N, Format, checked_size
-from kgen.formats.plain import Coding, PlainWeight
+from kgen.formats import Format
+from kgen.formats.activations.rotated import NORM_EPS, quantize_rotated
 from kgen.jit.driver import Gpu
-from kgen.kernels.problem import float_name
+from kgen.kernels.problem import Problem
 from kgen.kernels.prologues import RotateSpec
 from kgen.quant import reference
-from kgen.runtime import arguments, prepare
+from kgen.quant.plain import PlainWeight
+from kgen.runtime import arguments
 from kgen.runtime.devices import gpu_for
+from kgen.runtime.prologue import LonePrologue, lone
 
 __all__ = ["matmul_packed_w4a4_int8", "quantize_activations_packed_w4"]
 
@@ -65,18 +69,21 @@ def matmul_packed_w4a4_int8(
     checked_float_type("output_dtype", output_dtype)
     weight_step = _borrow.checked_float32("weight_scale", weight_scale)
     token_step = _borrow.checked_float32("activation_scale", activation_scale)
-    step = _borrow.checked_float32("weight_scale * activation_scale", weight_step * token_step)
+    product = _borrow.checked_float32("weight_scale * activation_scale", weight_step * token_step)
 
     gpu = gpu_for(device)
     if gpu is None:
-        steps, unused = torch.tensor([weight_step, token_step], dtype=torch.float32), torch.empty(0)
-        coding = Coding(torch.stack((weight_codes, activation_codes)), steps, unused, unused, unused)
-        codes = reference.from_nibbles(w.view(n, row_bytes), k)
-        layer = PlainWeight(Format("w4a4"), codes, row_norms.float().flatten(), coding=coding)
-        return reference.linear(Activation(x, token_norms.float(), layer.format, output_dtype), layer, bias)
-    codebooks = _borrow.aligned(weight_codes), _borrow.aligned(activation_codes)
+        step, activation_step = torch.tensor([weight_step, token_step], dtype=torch.float32)
+        coding = {"codebook": weight_codes, "activation_codebook": activation_codes}
+        coding |= {"step": step, "activation_step": activation_step}
+        plain = PlainWeight(
+            Format("w4a4"), from_nibbles(w.view(n, row_bytes), k), row_norms.float().flatten(), **coding
+        )
+        return reference.linear(Activation(x, token_norms.float(), plain.format, output_dtype), plain, bias)
+    codebook, token_codebook = _borrow.aligned(weight_codes), _borrow.aligned(activation_codes)
+    weights = arguments.weights(w, row_norms, codebook=codebook, token_codebook=token_codebook, step=product)
     plan = _borrow.rows_plan(gpu, "w4a4", n, k, _borrow.rows_storage(w, row_bytes), output_dtype)
-    return plan.multiply(arguments.weights(w, row_norms, codebooks, step), x, token_norms, bias)
+    return plan.multiply(weights, x, token_norms, bias)
 
 
 def _weight_rows(value: object, n: int, k: int, device: torch.device) -> torch.Tensor:
@@ -85,7 +92,7 @@ def _weight_rows(value: object, n: int, k: int, device: torch.device) -> torch.T
     flat, rows = ((n * k + 1) // 2,), (n, (k + 1) // 2)
     if w.shape == flat:
         if k % 2:
-            return reference.to_nibbles(reference.from_nibbles(w, n * k).view(n, k)).contiguous()
+            return to_nibbles(from_nibbles(w, n * k).view(n, k)).contiguous()
     elif w.shape != rows:
         raise ArgumentError(
             f"packed_weight_indices must have shape {list(flat)} or {list(rows)}; got {list(w.shape)}"
@@ -99,7 +106,7 @@ def quantize_activations_packed_w4(
     signs: torch.Tensor,
     boundaries: torch.Tensor,
     *,
-    eps: float = reference.NORM_EPS,
+    eps: float = NORM_EPS,
     inv_sqrt_block: float,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Normalizes and rotates each token. Returns its nibbles, [..., K / 2], and its float32 norm, [...].
@@ -117,10 +124,15 @@ def quantize_activations_packed_w4(
     gpu = gpu_for(device)
     if gpu is None:
         check_range("permutation", permutation, 0, k - 1)
-        codes, norms = reference.quantize_rotated(x, permutation, signs, boundaries, size, gain, eps)
-        return reference.to_nibbles(codes).contiguous(), norms
+        codes, norms = quantize_rotated(x, permutation, signs, boundaries, size, gain, eps)
+        return to_nibbles(codes).contiguous(), norms
     rotate = _rotator(gpu, k, size, x.dtype, permutation.dtype)
-    packed, norms = rotate(x, permutation.data_ptr(), signs.data_ptr(), boundaries.data_ptr(), eps, gain)
+    tables = {
+        "permutation": permutation.data_ptr(),
+        "signs": signs.data_ptr(),
+        "boundaries": boundaries.data_ptr(),
+    }
+    packed, norms = rotate(x, {**tables, "eps": eps, "gain": gain})
     return packed.contiguous(), norms
 
 
@@ -135,5 +147,6 @@ def _block_size(inv_sqrt_block: float, k: int) -> int:
 
 
 @lru_cache(maxsize=1024)
-def _rotator(gpu: Gpu, k: int, size: int, dtype: torch.dtype, index: torch.dtype) -> prepare.Rotator:
-    return prepare.rotator(gpu, RotateSpec(gpu.arch, k, size, float_name("x", dtype), _INDEX_NAMES[index]))
+def _rotator(gpu: Gpu, k: int, size: int, dtype: torch.dtype, index: torch.dtype) -> LonePrologue:
+    problem = Problem(Format("w4a4"), 1, k, gpu.arch, float_name("x", dtype))
+    return lone(gpu, RotateSpec(gpu.arch, k, size, problem.dtype, _INDEX_NAMES[index]), problem)

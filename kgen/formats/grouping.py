@@ -7,8 +7,11 @@ meet a zero, and the tokens are gathered into that order. The last run may be sh
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import cast
 
-from kgen.formats import Format, as_format, ceil_div, group_bits, round_up, scheme_of
+from kgen.common.sizes import ceil_div, round_up
+from kgen.formats import Format, GroupedFormat, weight_format
+from kgen.formats.format import as_format
 
 _OCTET = 8  # the gather writes 16 bytes at a time
 
@@ -29,11 +32,12 @@ def gathered_width(counts: Sequence[int], size: int) -> int:
 
 def fitting_format(format: Format, counts: Sequence[int]) -> Format:
     """With the largest group_size that needs no padding, or else the one that takes the fewest bits."""
-    sizes = [size for size in scheme_of(format).options["group_size"] if size and size <= format.group_size]
+    weights = cast(GroupedFormat, weight_format(format))
+    sizes = [size for size in weights.options["group_size"] if size and size <= format.group_size]
 
     def bits(size: int) -> int:
         width = gathered_width(counts, size)
-        return width * format.bits + ceil_div(width, size) * group_bits(format)
+        return width * format.bits + ceil_div(width, size) * weights.group_bits
 
     unpadded = [size for size in sizes if not needs_padding(counts, size)]
     return as_format(format, group_size=max(unpadded) if unpadded else min(sizes, key=bits))

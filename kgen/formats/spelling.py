@@ -6,8 +6,8 @@ import re
 from typing import Any
 
 from kgen.errors import ArgumentError
-from kgen.formats import MAX_EXPERTS, Format, changed_options, checked_size
-from kgen.kernels.problem import Problem
+from kgen.formats import Format
+from kgen.formats.format import changed_options
 
 Shape = tuple[int, ...]  # (N, K), or (E, N, K)
 
@@ -36,9 +36,3 @@ def parse_shape(text: str) -> Shape:
     if len(sizes) in (2, 3) and all(re.fullmatch(r"\s*[0-9]{1,12}\s*", size) for size in sizes):
         return tuple(map(int, sizes))
     raise ArgumentError(f"--shape must be NxK, such as 4096x14336, or ExNxK; got {text!r}")
-
-
-def problem_of(format: Format, shape: Shape, arch: str, dtype: str) -> Problem:
-    *experts, n, k = shape
-    count = checked_size("E", experts[0], 1, MAX_EXPERTS) if experts else 0
-    return Problem(format, n, k, arch, dtype, dtype, experts=count)

@@ -16,9 +16,7 @@ from cuda.bindings import driver as cuda
 from kgen.common.environment import switch
 from kgen.errors import DeviceError
 from kgen.jit import cache
-from kgen.jit.program import Program, arch_for, capability
-
-Launch = Callable[[int, int, bytes], None]  # blocks along x, blocks along y, the argument struct
+from kgen.jit.program import Launch, Program, arch_for, capability
 
 _MAX_ARGUMENT_BYTES = 4096
 _TENSOR_MAP_BYTES = 128
@@ -141,6 +139,7 @@ class Card:
                 [cuda.cuuint32_t(1), cuda.cuuint32_t(1)],
                 cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
                 getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{box_bytes}B"),
+                # 128 bytes gains 1% on an H200's FP8 experts, and loses as much on an H100.
                 cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
                 cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )

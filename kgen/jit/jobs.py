@@ -1,7 +1,7 @@
-"""Compile many kernels into a cache at once, with ninja running the worker processes.
+"""Compile many kernels into a cache at once, in worker processes: NVRTC's threads wait for one another.
 
 The cache is the only state: a run that was interrupted resumes because what it finished is found there.
-A worker is this module run as a script, on a JSON file that holds its batch.
+A worker is this module run as a script, so it imports neither torch nor the caller's main module.
 """
 
 from __future__ import annotations
@@ -9,24 +9,21 @@ from __future__ import annotations
 import json
 import logging
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from concurrent import futures
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from kgen.errors import ArgumentError, CompileError, KgenError
-from kgen.formats import ceil_div, checked_size
+from kgen.common.sizes import ceil_div, checked_size
+from kgen.errors import ArgumentError, KgenError
 from kgen.jit import cache, entry, nvrtc, sealed
 from kgen.jit.program import Program
 
 _LARGEST_BATCH = 16  # enough to hide a worker's start-up, few enough to keep every core busy to the end
-
-# Only numbers are written below this. Kernels travel in the batch files, and paths in the environment.
-_RULES = 'rule compile\n  command = "$$KGEN_PYTHON" -m kgen.jit.jobs $in\n'
+_REPORT = "failure: "  # starts a worker's line for each kernel. A site's start-up code may print too
 
 _log = logging.getLogger("kgen")
 
@@ -79,7 +76,7 @@ def compile_all(
             None, "compiling", len(missing), unit="kernel", mininterval=pause, disable=not progress
         ) as bar:
             while missing:  # more than once only if a worker died and left part of its batch untried
-                results |= _run_ninja(missing, target, jobs, bar.update)
+                results |= _run_workers(missing, target, jobs, bar.update)
                 missing = [each for each in missing if each not in results]
     return [results[each] for each in programs]
 
@@ -103,64 +100,52 @@ def _check_writable(folder: Path) -> None:
         raise ArgumentError(f"cannot write to the cache folder {folder}: {error.strerror}") from error
 
 
-def _ninja() -> str:
-    with suppress(ImportError):
-        import ninja
-
-        if found := shutil.which("ninja", path=ninja.BIN_DIR):
-            return found
-    if found := shutil.which("ninja"):
-        return found
-    raise CompileError("ninja is not installed: pip install ninja")
-
-
-def _run_ninja(
+def _run_workers(
     programs: list[Program], target: _Target, jobs: int, advance: Callable[[int], object]
 ) -> dict[Program, Result]:
     count = min(len(programs), jobs * ceil_div(len(programs), jobs * _LARGEST_BATCH))
     batches = [programs[start::count] for start in range(count)]  # dealt out, as neighbours cost alike
-    with tempfile.TemporaryDirectory(prefix="kgen-jobs-") as name:
-        work = Path(name)
-        common = {"folder": str(target.folder), "driver_version": target.driver_version}
-        for number, batch in enumerate(batches):
-            (work / f"{number}.json").write_text(json.dumps(common | {"programs": list(map(asdict, batch))}))
-        edges = (f"build {number}.done: compile {number}.json\n" for number in range(count))
-        (work / "build.ninja").write_text(_RULES + "".join(edges))
-        output = _watch(work, jobs, advance)
-        results: dict[Program, Result] = {}
-        for number, batch in enumerate(batches):
-            results |= _collect(batch, work / f"{number}.done", target, output)
-    return results
+    workers: list[subprocess.Popen[str]] = []
+    pool = futures.ThreadPoolExecutor(jobs)
+    try:
+        done = pool.map(lambda batch: _run_batch(batch, target, workers, advance), batches)
+        return {result.program: result for results in done for result in results}
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+        for worker in workers:
+            worker.kill()
 
 
-def _watch(work: Path, jobs: int, advance: Callable[[int], object]) -> str:
-    """Run ninja to its end and return its output. Workers add a byte to `ticks` for each kernel."""
+def _run_batch(
+    batch: list[Program],
+    target: _Target,
+    workers: list[subprocess.Popen[str]],
+    advance: Callable[[int], object],
+) -> list[Result]:
+    """Up to and including the kernel that the worker dies on, if it does."""
     import_path = os.pathsep.join(map(os.path.abspath, [*sys.path, str(Path(__file__).parents[2])]))
-    environment = os.environ | {"KGEN_PYTHON": sys.executable, "PYTHONPATH": import_path}
-    command = [_ninja(), "-j", str(jobs), "-k", "0"]
-    with open(work / "ticks", "ab+") as ticks, open(work / "output", "w") as output:
-        ninja = subprocess.Popen(command, cwd=work, env=environment, stdout=output, stderr=output)
-        try:
-            while ninja.returncode is None:
-                with suppress(subprocess.TimeoutExpired):
-                    ninja.wait(0.2)
-                advance(len(ticks.read()))
-        finally:
-            ninja.terminate()  # it stops its workers too
-            ninja.wait()
-    return (work / "output").read_text(errors="replace")
-
-
-def _collect(batch: list[Program], report: Path, target: _Target, output: str) -> dict[Program, Result]:
-    """The results of one batch, up to and including the kernel that its worker died on."""
-    lines = report.read_text().split("\n")[:-1] if report.exists() else []
-    failures = [*map(json.loads, lines), None]
-    results = {}
-    for program, failure in zip(batch, failures):
-        if built := target.result(program):
-            _log.info("compiled %s for %s", program.name, program.arch)
-        died = f"the compiler stopped on {program.name} for {program.arch}:\n{output}"
-        results[program] = built or Result(program, failure or died)
+    request = [str(target.folder), target.driver_version, list(map(asdict, batch))]
+    results: list[Result] = []
+    with tempfile.TemporaryFile("w+") as given, tempfile.TemporaryFile("w+", errors="replace") as errors:
+        json.dump(request, given)
+        given.seek(0)
+        command, environment = [sys.executable, "-m", __name__], os.environ | {"PYTHONPATH": import_path}
+        with subprocess.Popen(
+            command, stdin=given, stdout=subprocess.PIPE, stderr=errors, env=environment, text=True
+        ) as worker:
+            workers.append(worker)
+            reports = (line.removeprefix(_REPORT) for line in worker.stdout or () if line.startswith(_REPORT))
+            for program in batch:
+                report = next(reports, None)
+                advance(1)
+                if built := target.result(program):
+                    _log.info("compiled %s for %s", program.name, program.arch)
+                elif report is None:
+                    errors.seek(0)
+                    died = f"the compiler stopped on {program.name} for {program.arch}:\n{errors.read()}"
+                    return [*results, Result(program, died)]
+                lost = f"{program.name} was compiled, but is no longer in {target.folder}"
+                results.append(built or Result(program, json.loads(report or "null") or lost))
     return results
 
 
@@ -178,14 +163,12 @@ def _build(program: Program, target: _Target) -> str | None:
     return None
 
 
-def _work(batch_file: Path) -> None:
-    batch = json.loads(batch_file.read_text())
-    target = _Target(Path(batch["folder"]), batch["driver_version"])
-    with open(batch_file.with_suffix(".done"), "w") as report, open("ticks", "ab", buffering=0) as ticks:
-        for fields in batch["programs"]:
-            print(json.dumps(_build(Program(**fields), target)), file=report, flush=True)
-            ticks.write(b".")
+def _work() -> None:
+    folder, driver_version, programs = json.load(sys.stdin)
+    for fields in programs:
+        failure = _build(Program(**fields), _Target(Path(folder), driver_version))
+        print(_REPORT + json.dumps(failure), flush=True)
 
 
 if __name__ == "__main__":
-    _work(Path(sys.argv[1]))
+    _work()

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from kgen.errors import ArgumentError, DeviceError
+
+Launch = Callable[[int, int, bytes], None]  # blocks along x, blocks along y, the argument struct
 
 HOPPER = "sm_90a"
 
@@ -18,6 +21,9 @@ SHARED_BYTES = {
     "sm_120": 99 << 10,
 }
 ARCHITECTURES = tuple(SHARED_BYTES)
+
+# A typical card of each architecture. The set of kernels must not depend on the card at hand.
+TYPICAL_SMS = {"sm_80": 108, "sm_86": 84, "sm_89": 128, HOPPER: 132, "sm_100": 148, "sm_120": 170}
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import ClassVar
 
-from kgen.formats import SCHEMES, Format
+from kgen.formats import Format, weight_format
+from kgen.formats.weights.borrowed import laid_out
+from kgen.jit.structs import Field, Struct
 from kgen.kernels.problem import Problem
-from kgen.kernels.prologues import Helper
+from kgen.kernels.prologues.base import Helper
 
 # BitNet's kernel splits these fused problems' rows into this many equal parts.
 _BITNET_PARTS = {(3840, 2560): 3, (13824, 2560): 2, (20480, 3200): 2, (4800, 3200): 6}
@@ -21,14 +23,12 @@ def bitnet_parts(n: int, k: int) -> tuple[int, ...]:
 
 def bitnet_problem(arch: str, parts: tuple[int, ...], k: int, out_dtype: str = "bf16") -> Problem:
     *starts, n = accumulate(parts)
-    return Problem(
-        Format("w2a8"), n, k, arch, out_dtype=out_dtype, storage="bitnet", part_starts=tuple(starts)
-    )
+    return Problem(laid_out(Format("w2a8"), "bitnet", tuple(starts)), n, k, arch, out_dtype=out_dtype)
 
 
 def gptq_problem(arch: str, bits: int, group_size: int | None, n: int, k: int, dtype: str) -> Problem:
     format = Format(f"w{bits}a16", group_size=group_size, scale_bits=32)
-    return Problem(format, n, k, arch, dtype, "f32", exact=True)
+    return Problem(laid_out(format, exact=True), n, k, arch, dtype, "f32")
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,18 @@ class TransposeScalesSpec(Helper):
     staged: bool
 
     template: ClassVar = "compat/transpose_scales.cu"
+    params = Struct(
+        "Params",
+        Field("const u32*", "scales"),
+        Field("i64", "batch_stride"),
+        Field("i64", "row_stride"),
+        Field("i64", "column_stride"),
+        Field("u32*", "out", "[batch][words][pitch]"),
+        Field("int", "rows"),
+        Field("int", "columns"),
+        Field("int", "pitch"),
+        Field("int", "row_tiles"),
+    )
     threads: ClassVar = 256
     tile_rows: ClassVar = 32
     tile_columns: ClassVar = 64
@@ -56,6 +68,18 @@ class TransposeScalesSpec(Helper):
 class PackGroupedScalesSpec(Helper):
     name: ClassVar = "kgen_pack_fp32_into_ue8m0_k_grouped"
     template: ClassVar = "compat/pack_grouped_scales.cu"
+    params = Struct(
+        "Params",
+        Field("const u32*", "scales"),
+        Field("i64", "row_stride"),
+        Field("i64", "column_stride"),
+        Field("const int*", "ks", "each group's K"),
+        Field("u32*", "out"),
+        Field("int", "groups"),
+        Field("int", "rows"),
+        Field("int", "columns"),
+        Field("int", "ks_stride"),
+    )
     threads: ClassVar = 256
     tile_columns: ClassVar = 4 * threads
     shared_bytes: ClassVar = 0
@@ -69,6 +93,14 @@ class CastTilesSpec(Helper):
     by_column: bool
 
     template: ClassVar = "compat/cast_tiles.cu"
+    params = Struct(
+        "Params",
+        Field("const u8*", "x"),
+        Field("i64", "x_pitch"),
+        Field("u8*", "out"),
+        Field("float*", "scales"),
+        Field("i64", "rows"),
+    )
     threads: ClassVar = 256
     shared_bytes: ClassVar = threads // 32 * 128 * 4
 
@@ -86,13 +118,29 @@ class RepackGptqSpec(Helper):
     bits: int
 
     template: ClassVar = "compat/repack_gptq.cu"
+    matrix = Struct(
+        "Matrix", Field("const u32*", "data"), Field("i64", "row_stride"), Field("i64", "column_stride")
+    )
+    params = Struct(
+        "Params",
+        Field(matrix, "codes"),
+        Field(matrix, "scales"),
+        Field(matrix, "zeros"),
+        Field("Chunk*", "packed"),
+        Field("u64*", "groups"),
+        Field("int", "n"),
+        Field("int", "code_rows"),
+        Field("int", "blocks"),
+        Field("int", "group_count"),
+        Field("int", "repeats", "each of GPTQ's groups makes this many of kgen's"),
+    )
     threads: ClassVar = 256
     channels: ClassVar = threads // 4
     shared_bytes: ClassVar = 0
 
     @property
     def fields(self) -> int:
-        return SCHEMES[f"w{self.bits}a16"].fields
+        return weight_format(Format(f"w{self.bits}a16")).fields
 
     @property
     def name(self) -> str:
@@ -103,6 +151,15 @@ class RepackGptqSpec(Helper):
 class SplitFloatsSpec(Helper):
     name: ClassVar = "kgen_split_f32_into_bf16"
     template: ClassVar = "compat/split_floats.cu"
+    params = Struct(
+        "Params",
+        Field("const float*", "x"),
+        Field("i64", "token_stride"),
+        Field("i64", "k_stride"),
+        Field("u16*", "terms", "[tokens][3][pitch], with zeros past k"),
+        Field("int", "k"),
+        Field("int", "pitch"),
+    )
     threads: ClassVar = 256
     shared_bytes: ClassVar = 0
     terms: ClassVar = 3
@@ -112,5 +169,24 @@ class SplitFloatsSpec(Helper):
 class AddTermsSpec(Helper):
     name: ClassVar = "kgen_add_terms"
     template: ClassVar = "compat/add_terms.cu"
+    params = Struct(
+        "Params",
+        Field("const float*", "products", "[tokens][terms][n]"),
+        Field("float*", "out"),
+        Field("i64", "token_stride"),
+        Field("i64", "channel_stride"),
+        Field("int", "n"),
+        Field("int", "terms"),
+    )
     threads: ClassVar = 256
     shared_bytes: ClassVar = 0
+
+
+HELPERS = (
+    TransposeScalesSpec,
+    PackGroupedScalesSpec,
+    CastTilesSpec,
+    RepackGptqSpec,
+    SplitFloatsSpec,
+    AddTermsSpec,
+)

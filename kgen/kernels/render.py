@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from functools import cache, lru_cache
+from pathlib import Path
 from typing import Any, Protocol
 
 import jinja2
 
+from kgen.errors import CompileError
 from kgen.jit.program import Program, capability
+from kgen.kernels import params
 from kgen.kernels.problem import Problem
 
 
@@ -44,10 +47,15 @@ def _wrapped(items: list[str], per_line: int, line_break: str) -> str:
     return line_break.join(", ".join(items[at : at + per_line]) for at in range(0, len(items), per_line))
 
 
+def _foreign(name: str) -> str | None:
+    """Another package names its templates by their paths."""
+    return Path(name).read_text(encoding="utf-8") if Path(name).is_absolute() else None
+
+
 @cache
 def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("kgen"),
+        loader=jinja2.ChoiceLoader([jinja2.FunctionLoader(_foreign), jinja2.PackageLoader("kgen")]),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -55,7 +63,7 @@ def _environment() -> jinja2.Environment:
         auto_reload=False,
         finalize=lambda value: str(value).lower() if isinstance(value, bool) else value,
     )
-    environment.globals.update(operands=_operands, constraints=_constraints)
+    environment.globals.update(operands=_operands, constraints=_constraints, params=params)
     return environment
 
 
@@ -63,6 +71,9 @@ def _environment() -> jinja2.Environment:
 def render(spec: Renderable) -> Program:
     context: dict[str, Any] = {"spec": spec, "capability": capability(spec.arch)}
     if isinstance(problem := getattr(spec, "problem", None), Problem):
-        context |= {"problem": problem, "scheme": problem.scheme}
-    source = _environment().get_template(spec.template).render(context)
+        context |= {"problem": problem, "weights": problem.weights, "activations": problem.activations}
+    try:
+        source = _environment().get_template(spec.template).render(context)
+    except (jinja2.TemplateError, OSError) as error:
+        raise CompileError(f"could not render {spec.name}: {type(error).__name__}: {error}") from error
     return Program(spec.name, source, spec.arch, spec.threads, spec.shared_bytes, spec.cluster)

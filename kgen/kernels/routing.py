@@ -6,7 +6,7 @@ import math
 from functools import lru_cache
 from statistics import NormalDist
 
-from kgen.formats import ceil_div
+from kgen.common.sizes import ceil_div
 from kgen.kernels.problem import Problem
 
 

@@ -17,7 +17,8 @@ from kgen.checkpoints.reader import Reader
 from kgen.common.checks import FLOATS, checked_float_type, checked_tensor
 from kgen.common.jsonfile import read_object
 from kgen.errors import ArgumentError, naming_layer
-from kgen.formats import Format, as_format
+from kgen.formats import Format
+from kgen.formats.format import as_format
 from kgen.models import expert_files, skeleton, swap
 from kgen.models.experts import Experts, is_float_experts
 from kgen.models.files import TensorFiles, model_folder

@@ -10,7 +10,8 @@ from tqdm import tqdm
 
 from kgen.checkpoints.settings import NameList
 from kgen.errors import ArgumentError, ArgumentTypeError, naming_layer
-from kgen.formats import Format, as_format
+from kgen.formats import Format
+from kgen.formats.format import as_format
 from kgen.models import hooks
 from kgen.models.experts import Experts, is_float_experts
 from kgen.models.float32 import kept_in_float32

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import cache
 from typing import cast
 
@@ -10,14 +9,12 @@ import torch
 from torch.compiler import is_compiling
 
 from kgen.activation import Activation
-from kgen.common.checks import checked_float_type, checked_tensor
+from kgen.common.checks import checked_float_type, described_tensor
 from kgen.errors import ArgumentError, ArgumentTypeError
-from kgen.jit.driver import Gpu
-from kgen.kernels.mainloops import Spec
 from kgen.kernels.problem import Problem
 from kgen.ops import tracing
-from kgen.runtime import gemm
-from kgen.runtime.binding import Binding, ExpertBinding, bound
+from kgen.runtime.arguments import TORCH_TYPES
+from kgen.runtime.binding import Binding, Choose, ExpertBinding, bound
 from kgen.weight import Weight
 
 
@@ -78,17 +75,17 @@ def quantize_activation(x: torch.Tensor, w: Weight) -> Activation:
 class PinnedCall:
     """A Kernel's call: `linear`, held to one problem and to the specializations chosen for one M."""
 
-    def __init__(self, problem: Problem, choose: Callable[[Gpu, bool], Spec]) -> None:
+    def __init__(self, problem: Problem, choose: Choose) -> None:
         self._problem = problem
-        self._dtype, self._out_dtype = gemm.TORCH_TYPES[problem.dtype], gemm.TORCH_TYPES[problem.out_dtype]
-        self._gemm = cache(lambda gpu, floats: gemm.loaded(gpu, choose(gpu, floats)))
+        self._dtype, self._out_dtype = TORCH_TYPES[problem.dtype], TORCH_TYPES[problem.out_dtype]
+        self._choose = cache(choose)
 
     def run(
         self, x: torch.Tensor | Activation, w: Weight, bias: torch.Tensor | None, out: torch.Tensor | None
     ) -> torch.Tensor:
         if not isinstance(x, Activation):
             if getattr(x, "dtype", None) is not self._dtype:
-                checked_tensor("x", x, [self._dtype])
+                described_tensor("x", x, [self._dtype])
         elif x._dtype is not self._dtype:
             raise ArgumentTypeError(f"x must come from {self._dtype}; got an Activation of {x._dtype}")
         if is_compiling():
@@ -98,7 +95,7 @@ class PinnedCall:
         if binding.checked_for is not self._problem:
             self._check_weight(w)
             self._check_binding(w, binding)
-        y = binding.linear(x, w, bias, out, self._out_dtype, self._gemm)
+        y = binding.linear(x, w, bias, out, self._out_dtype, self._choose)
         if torch.is_grad_enabled() and _wants_gradient(x, bias):
             y = tracing.NoGradient.apply(y, x, bias)  # the operator would choose its own kernel
         return y

@@ -9,11 +9,11 @@ from typing import Any, cast
 
 import torch
 
-from kgen.activation import VALUE_TYPES, Activation
-from kgen.common.checks import FLOATS, checked_float_type, checked_in_place, checked_tensor, refuse_capture
+from kgen.activation import Activation
+from kgen.common.checks import FLOATS, checked_float_type, described_tensor, refuse_capture
 from kgen.errors import ArgumentError, ArgumentTypeError, GradientError
-from kgen.formats import FP8_BLOCK, ceil_div, scheme_of
-from kgen.runtime.binding import ExpertBinding, bound, check_rotation
+from kgen.formats import weight_format
+from kgen.runtime.binding import ExpertBinding, bound
 from kgen.weight import Weight, operands
 from kgen.weight.storage import await_all_streams
 
@@ -36,7 +36,7 @@ def linear(
     """Checks only what the operator could not be called with. It checks the rest when it runs."""
     out_dtype, arguments = _checked(x, w, bias, out, out_dtype)
     y = torch.ops.kgen.linear(*arguments, out_dtype)
-    return y if out is None else checked_in_place("out", out, [out_dtype], y.shape, y.device).copy_(y)
+    return y if out is None else described_tensor("out", out, [out_dtype], y.shape, y.device).copy_(y)
 
 
 def grouped_linear(
@@ -49,9 +49,9 @@ def grouped_linear(
     out_dtype: torch.dtype | None,
 ) -> Tensor:
     out_dtype, arguments = _checked(x, w, bias, out, out_dtype)
-    offsets = checked_tensor("offsets", offsets, [torch.int32])
+    offsets = described_tensor("offsets", offsets, [torch.int32])
     if rows is not None:
-        rows = checked_tensor("rows", rows, [torch.int32])
+        rows = described_tensor("rows", rows, [torch.int32])
     y = torch.ops.kgen.grouped_linear(*arguments, out_dtype, offsets, rows, out)
     return y if out is None else out.copy_(y)
 
@@ -62,20 +62,20 @@ def _checked(
     """The output's type, and the arguments that both products start with."""
     weight = _operands_of(w)
     if isinstance(x, Activation):
-        check_rotation(x, w)
+        w._weights.activations.check_input(x._format, x._input_key, w._input_key, w._k)
         values, scales, dtype = x._values, x._scales, x._dtype
     else:
-        values, scales, dtype = checked_tensor("x", x, FLOATS), None, x.dtype
+        values, scales, dtype = described_tensor("x", x, FLOATS), None, x.dtype
     if bias is not None:
-        bias = checked_tensor("bias", bias, FLOATS)
+        bias = described_tensor("bias", bias, FLOATS)
     if out is not None:
-        out_dtype = checked_tensor("out", out, FLOATS if out_dtype is None else [out_dtype]).dtype
+        out_dtype = described_tensor("out", out, FLOATS if out_dtype is None else [out_dtype]).dtype
     out_dtype = dtype if out_dtype is None else checked_float_type("out_dtype", out_dtype)
     return out_dtype, (values, scales, dtype, weight.storage, weight.description, bias)
 
 
 def quantize_activation(x: Tensor, w: Weight) -> Activation:
-    weight, x = _operands_of(w), checked_tensor("x", x, FLOATS).detach()
+    weight, x = _operands_of(w), described_tensor("x", x, FLOATS).detach()
     values, scales = torch.ops.kgen.quantize_activation(x, weight.storage, weight.description)
     return Activation._made(values, scales, w._format, x.dtype, w._input_key)
 
@@ -88,7 +88,7 @@ def _operands_of(w: Weight) -> operands.Operands:
 
 def _weight(storage: list[Tensor], description: str) -> Weight:
     if w := operands.living_in(description, storage):
-        return w
+        return cast(Weight, w)
     # Something copied the storage, as a reloaded export does. Adopting it waits for that copy to finish.
     refuse_capture("multiplying by a copy of a Weight's tensors", storage[0].device)
     format, _, k, names = operands.described(description)
@@ -148,11 +148,11 @@ def _quantize(x: Tensor, storage: list[Tensor], description: str) -> tuple[Tenso
 
 def _quantize_shape(x: Tensor, storage: list[Tensor], description: str) -> tuple[Tensor, Tensor]:
     format, _, k, _ = operands.described(description)
-    kind, tokens = scheme_of(format).activation, x.shape[:-1]
-    if kind not in VALUE_TYPES:
+    activations, tokens = weight_format(format).activations, x.shape[:-1]
+    if not activations.quantized:
         raise ArgumentError(f"w must quantize its activations; got {format}, which takes floats")
-    values = x.new_empty((*tokens, ceil_div(k, 2) if kind == "codebook" else k), dtype=VALUE_TYPES[kind])
-    blocks = [ceil_div(k, FP8_BLOCK)] if format.options.get("activation_scale") == "block" else []
+    values = x.new_empty((*tokens, activations.width(k)), dtype=getattr(torch, activations.value_dtype))
+    blocks = [activations.scale_columns(k)] if activations.group_k else []
     return values, x.new_empty((*tokens, *blocks), dtype=torch.float32)
 
 

@@ -1,15 +1,13 @@
-"""Layers whose groups are not equal runs of columns: act-order, and shards cut inside a group."""
+"""Weights whose groups are not equal runs of columns: act-order, and shards cut inside a group."""
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import torch
 
+from kgen.common.sizes import MAX_K
 from kgen.errors import ArgumentError
-from kgen.formats import MAX_K
 from kgen.formats.grouping import gathered_width
-from kgen.formats.plain import PlainWeight
+from kgen.quant.plain import PlainWeight
 
 
 def positions(g_idx: torch.Tensor, size: int) -> tuple[torch.Tensor, int]:
@@ -22,18 +20,22 @@ def positions(g_idx: torch.Tensor, size: int) -> tuple[torch.Tensor, int]:
     return torch.empty_like(places).index_copy_(0, order, places), gathered_width(counts.tolist(), size)
 
 
-def regrouped(layer: PlainWeight, g_idx: torch.Tensor) -> PlainWeight:
-    """The layer whose column k has scale and zero point `g_idx[k]`, in the one form that others may assume.
+def regrouped(plain: PlainWeight, g_idx: torch.Tensor) -> PlainWeight:
+    """The weight whose column k is in group `g_idx[k]`, in the one form that others may assume.
 
-    In it no group is empty or wider than group_size, and `g_idx` is None if it would say nothing.
+    In it no group is empty or wider than group_size, and there is no `g_idx` if it would say nothing.
     """
     k = len(g_idx)
-    size = layer.format.group_size or k
+    size = plain.format.group_size or k
     places, width = positions(g_idx, size)
     runs = places // size
     sources = runs.new_empty(int(runs.max()) + 1).scatter_(0, runs, g_idx.long())
     in_order = torch.equal(runs, torch.arange(k, device=runs.device) // size)
     if width > MAX_K and not in_order:
         raise ArgumentError(f"K must be at most {MAX_K} with each group padded to {size}; got {width}")
-    scales, zeros = layer.scales[:, sources], None if layer.zeros is None else layer.zeros[:, sources]
-    return replace(layer, scales=scales, zeros=zeros, g_idx=None if in_order else runs.int())
+    if plain.weights.activations.quantized and not in_order:
+        raise ArgumentError(
+            f"the groups of {plain.format} must be runs of {size}: only floats can be gathered"
+        )
+    by_group = {name: plain.tensors[name][:, sources] for name, part in plain.parts.items() if part.columns}
+    return plain.replaced(None, **by_group, g_idx=None if in_order else runs.int())

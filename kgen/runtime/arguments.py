@@ -1,20 +1,20 @@
-"""Tensors as kernels take them. The structs here mirror templates/strided.cuh and gemm.cuh."""
+"""Tensors as kernels take them."""
 
 from __future__ import annotations
 
-import struct
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
+from kgen.common.sizes import round_up
 from kgen.errors import ArgumentError
-from kgen.formats import round_up
+from kgen.kernels.params import BF16, F16, F32, NOTHING, STRIDED, UE8M0, WEIGHTS
 
-_STRIDED = struct.Struct("Qiiii")
-_WEIGHTS = struct.Struct("QQ24sQQQf4x")
-_STRIDED_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int32: 3}
+TORCH_TYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
+
+_STRIDED_TYPES = {torch.float32: F32, torch.bfloat16: BF16, torch.float16: F16, torch.int32: UE8M0}
 _MAX_STRIDE = (1 << 31) - 1
-NOTHING = _STRIDED.pack(0, 0, 0, 0, 0)
 
 
 def strided(tensor: torch.Tensor | None, by_expert: bool = False) -> bytes:
@@ -24,54 +24,44 @@ def strided(tensor: torch.Tensor | None, by_expert: bool = False) -> bytes:
     """
     if tensor is None:
         return NOTHING
-    size, strides = tensor.element_size(), (*tensor.stride(), 0, 0)
-    expert_stride, stride, group_stride = strides[:3] if by_expert else (0, *strides[:2])
-    if tensor.numel() == (len(tensor) if by_expert else 1):
+    size, strides = tensor.itemsize, (*tensor.stride(), 0, 0)
+    expert_stride, stride, group_stride = strides[:3] if by_expert else (0, strides[0], strides[1])
+    if tensor.numel() == (tensor.shape[0] if by_expert else 1):
         stride = group_stride = 0
-    if max(stride, group_stride, expert_stride) * size > _MAX_STRIDE:
+    if (stride | group_stride | expert_stride) * size > _MAX_STRIDE:
         raise ArgumentError(f"scales and biases must have strides below 2 GiB; got {list(tensor.stride())}")
     kind = _STRIDED_TYPES[tensor.dtype]
-    return _STRIDED.pack(tensor.data_ptr(), stride * size, group_stride * size, kind, expert_stride * size)
-
-
-def scale_pitch(m: int) -> int:
-    """Each group's scales start on 16 bytes, so that a bulk copy can take them."""
-    return round_up(m, 4)
-
-
-def float_scales(address: int, m: int) -> bytes:
-    """Describes float32 scales that lie as [groups, scale_pitch(m)]."""
-    return _STRIDED.pack(address, 4, 4 * scale_pitch(m), 0, 0)
+    return STRIDED.pack(tensor.data_ptr(), stride * size, group_stride * size, kind, expert_stride * size)
 
 
 class Weights(NamedTuple):
-    """A problem's weights for one launch. Whoever makes this keeps the tensors alive until then."""
+    """A weight's side of a launch."""
 
     packed: bytes
     address: int
-    token_codebook: int
-    tensors: tuple[torch.Tensor | None, ...]
+    named: Mapping[str, Any]  # addresses and numbers, for the prologues
+    tensors: Sequence[torch.Tensor | None]  # kept alive, and not to be overwritten
+    spans: Sequence[tuple[int, int]] = ()  # the same, for tensors that their owner keeps
+
+    def held(self) -> Weights:
+        """For many launches, by a caller who keeps the tensors."""
+        return self._replace(tensors=(), spans=[_span(each) for each in self.tensors if each is not None])
 
 
 def weights(
-    codes: torch.Tensor,
-    scales: torch.Tensor | None,
-    codebooks: tuple[torch.Tensor | None, ...] = (),
-    steps: torch.Tensor | float = 1.0,
-    *,
-    groups: torch.Tensor | None = None,
-    by_expert: bool = False,
+    codes: torch.Tensor, scales: torch.Tensor | None, by_expert: bool = False, **given: Any
 ) -> Weights:
-    """`codes` is contiguous, and aligned as the problem's storage says; codebooks are 16-byte aligned.
-
-    `codebooks` and `steps` hold the weight's and then the token's, or `steps` is their product.
-    """
-    address = codes.data_ptr()
-    own, token = (0 if book is None else book.data_ptr() for book in (*codebooks, None, None)[:2])
-    steps_address, step = (steps.data_ptr(), 0.0) if isinstance(steps, torch.Tensor) else (0, steps)
-    scaling = 0 if groups is None else groups.data_ptr(), strided(scales, by_expert)
-    packed = _WEIGHTS.pack(address, *scaling, own, token, steps_address, step)
-    return Weights(packed, address, token, (codes, scales, groups, *codebooks))
+    """`given` holds the formats' `arguments`. All is contiguous, and aligned as the weight format says."""
+    address, tensors = codes.data_ptr(), [codes, scales]
+    for name, value in given.items():
+        if isinstance(value, torch.Tensor):
+            tensors.append(value)
+            given[name] = value.data_ptr()
+    get = given.get
+    tables = get("codebook", 0), get("token_codebook", 0), get("steps", 0), get("step", 1.0)
+    return Weights(
+        WEIGHTS.pack(address, get("groups", 0), strided(scales, by_expert), *tables), address, given, tensors
+    )
 
 
 def aligned_rows(x: torch.Tensor, m: int, width: int) -> tuple[torch.Tensor, int, int]:
@@ -104,10 +94,10 @@ def output_pitch(out: torch.Tensor, m: int, n: int, alignment: int) -> int | Non
     return None if (out.data_ptr() | pitch * out.element_size()) % alignment else pitch
 
 
-def overlaps(out: torch.Tensor, *others: torch.Tensor | None) -> bool:
+def overlaps(out: torch.Tensor, w: Weights, *others: torch.Tensor | None) -> bool:
     start, end = _span(out)
-    spans = (_span(other) for other in others if other is not None)
-    return any(first < end and start < last for first, last in spans)
+    spans = [*w.spans, *[_span(each) for each in (*others, *w.tensors) if each is not None]]
+    return any([first < end and start < last for first, last in spans])
 
 
 def _span(tensor: torch.Tensor) -> tuple[int, int]:

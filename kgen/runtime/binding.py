@@ -1,37 +1,41 @@
-"""A Weight on its card: checks a call's arguments, quantizes the tokens and runs the GEMM."""
+"""A Weight on its card: checks a call's arguments, and finds the steps that run it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from math import prod
+from typing import Any, NoReturn
 
 import torch
 
 from kgen.activation import Activation
 from kgen.common.checks import FLOATS, checked_matrix, checked_output, checked_tensor
+from kgen.common.sizes import MAX_M, float_name
 from kgen.errors import ArgumentError, ArgumentTypeError
-from kgen.formats import MAX_M, Format, hadamard_size, scheme_of
+from kgen.formats import weight_format
 from kgen.jit.driver import Gpu
-from kgen.kernels.problem import Problem, float_name
-from kgen.kernels.prologues import GatherSpec, QuantizeSpec, RotateSpec
+from kgen.kernels.mainloops import Spec
+from kgen.kernels.problem import Problem
+from kgen.kernels.prologues import prologues_of
+from kgen.kernels.steps import Input
 from kgen.quant import reference
-from kgen.runtime import arguments, gemm, prepare
-from kgen.runtime.devices import gpu_for
+from kgen.runtime import arguments, call
+from kgen.runtime.devices import CARDS
+from kgen.runtime.prologue import LonePrologue, lone
 from kgen.weight import Weight
 
-_MOST_REPEATS = 64
+_MOST_RUNS = 256
+_INT32 = (torch.int32,)
 
-
-class Prepare(NamedTuple):
-    alone: Callable[[torch.Tensor], tuple[torch.Tensor, Any]]  # floats to operands, and any scales
-    first: prepare.First
+Tensor = torch.Tensor
+Choose = Callable[[Gpu, bool], Spec]  # the GEMM for a card, given whether it may quantize its own tokens
 
 
 def bound(w: Weight) -> Binding:
     if not isinstance(w, Weight):
         raise ArgumentTypeError(f"w must be a kgen.Weight; got {type(w).__name__}")
-    gpu = gpu_for(w._device)
+    card = CARDS[w._device]
+    gpu = None if card is None else card.current()
     binding: Binding | None = w._bindings.get(gpu)
     return binding or w._bindings.setdefault(gpu, (ExpertBinding if w._experts else Binding)(w, gpu))
 
@@ -41,159 +45,123 @@ class Binding:
 
     def __init__(self, w: Weight, gpu: Gpu | None) -> None:
         self.gpu = gpu
-        self.checked_for: Problem | None = None  # the problem of the last Kernel that accepted this weight
-        self._format, self._n, self._k, self._device, self._tensors = (
-            w._format,
+        self.checked_for: Problem | None = None  # that of the last Kernel that accepted this weight
+        self._weights, self._n, self._k, self._experts, self._device = (
+            w._weights,
             w._n,
             w._k,
+            w._experts,
             w._device,
-            w._tensors,
         )
-        self._experts = w._experts
-        kind = scheme_of(w._format).activation
-        self._quantizes = kind != "float"
-        columns = w._tensors.get("columns")
-        self.gemm_k = w._k if columns is None else len(columns)
-        self._prepares = self._quantizes or columns is not None
-        self._gemm_may_quantize = self._quantizes and "input_scale" not in w._tensors
-        self._dtypes = FLOATS if self._quantizes else FLOATS[:2]
-        self._packed_k = (w._k + 1) // 2 if kind == "codebook" else w._k
-        self._plans: dict[tuple[torch.dtype, torch.dtype], gemm.Plan] = {}
-        self._repeats: dict[Hashable, gemm.Repeat] = {}  # for kinds of call that have passed every check
-        self._preparers: dict[torch.dtype, Prepare] = {}
+        tensors, activations = w._tensors, w._weights.activations
+        self.gemm_k = len(tensors["columns"]) if "columns" in tensors else w._k
+        self._gathered_from = w._k if "columns" in tensors else 0
+        self._gemm_may_quantize = not activations.is_static(tensors)
+        self._dtypes = tuple(arguments.TORCH_TYPES[name] for name in activations.float_types)
+        self._runs: dict[Hashable, call.Run] = {}  # for kinds of call whose shapes have passed every check
+        self._quantizers: dict[torch.dtype, LonePrologue] = {}
         if gpu:
-            tensors = w._tensors
-            codebooks = tensors["codebooks"] if kind == "codebook" else [tensors.get("levels")]
-            steps, groups = tensors.get("steps", 1.0), tensors.get("groups")
-            self._weights = arguments.weights(
-                tensors["codes"],
-                tensors["scales"],
-                tuple(codebooks),
-                steps,
-                groups=groups,
-                by_expert=bool(w._experts),
-            )
+            given = w._weights.arguments(tensors) | activations.arguments(tensors, w._k)
+            given |= {"columns": tensors.get("columns", 0), "by_expert": bool(w._experts)}
+            self._arguments = arguments.weights(tensors["codes"], **given).held()
 
     def linear(
         self,
-        x: torch.Tensor | Activation,
+        x: Tensor | Activation,
         w: Weight,
-        bias: torch.Tensor | None,
-        out: torch.Tensor | None,
+        bias: Tensor | None,
+        out: Tensor | None,
         out_dtype: torch.dtype | None,
-        pinned: Callable[[Gpu, bool], gemm.Gemm] | None = None,
-    ) -> torch.Tensor:
-        """Runs whichever GEMM suits x, or the one that `pinned` gives for x's kind."""
+        choose: Choose | None = None,
+    ) -> Tensor:
+        """Runs whichever GEMM suits x, or the one that `choose` gives."""
         if isinstance(x, Activation):
             self._check_activation(x, w)
-            values, scales, dtype, width = x._values, x._scales, x._dtype, self._packed_k
+            values, scales, dtype = x._values, x._scales, x._dtype
         else:
-            values, scales, width = checked_tensor("x", x, self._dtypes, None, self._device), None, self._k
+            values, scales = checked_tensor("x", x, self._dtypes, None, self._device), None
             dtype = values.dtype
         if bias is not None:
             bias = checked_tensor("bias", bias, FLOATS, (self._n,), self._device)
-        kind = values.shape, dtype, scales is None, out_dtype, pinned
-        repeat = None if out is not None else self._repeats.get(kind)
-        if repeat and values.is_contiguous() and not (address := values.data_ptr()) & 15:
-            return repeat(values, address, scales, bias)
-
-        if scales is None:
-            self._checked_floats(values)
+        shape = values.shape
         if out is not None:
-            checked_output(
-                "out",
-                out,
-                FLOATS if out_dtype is None else [out_dtype],
-                (*values.shape[:-1], self._n),
-                self._device,
-            )
-            out_dtype = out.dtype
-        elif out_dtype is None:
-            out_dtype = dtype
-        if self.gpu is None:
-            y = reference.linear(values if scales is None else x, w._plain(), bias, out_dtype)
-            return y if out is None else out.copy_(y)
+            out_dtype = self._checked_out(out, out_dtype, (*shape[:-1], self._n))
+        kind = shape, dtype, scales is None, out_dtype, choose, None
+        if (run := self._runs.get(kind)) is None:
+            if scales is None:
+                self._check_floats(values)
+            if self.gpu is None:
+                y = reference.linear(values if scales is None else x, w._plain(), bias, out_dtype)
+                return y if out is None else out.copy_(y)
+            run = self._new_run(self.gpu, values.dtype, *kind)
+        return run(self._arguments, values, scales, bias, out)
 
-        plan = self._plans.get((dtype, out_dtype)) or self._plan(self.gpu, dtype, out_dtype)
-        m = values.numel() // width
-        if m == 0:
-            return plan.empty(values, out)
-        floats = scales is None and self._gemm_may_quantize
-        run = pinned(self.gpu, floats) if pinned else plan.gemm(m, floats)
-        first = None
-        if self._prepares and scales is None and not run.takes_floats:
-            first = (self._preparers.get(dtype) or self._preparer(self.gpu, dtype)).first
-        if out is None and not repeat and width * values.itemsize % 16 == 0:
-            if len(self._repeats) >= _MOST_REPEATS:
-                self._repeats.clear()
-            self._repeats[kind] = run.repeated(self._weights, values, first)
-        return run(self._weights, values, scales, bias, out, None, first)
-
-    def quantize_activation(self, x: torch.Tensor, w: Weight) -> Activation:
-        if not self._quantizes:
-            raise ArgumentError(f"w must quantize its activations; got {self._format}, which takes floats")
-        x = self._checked_floats(x)
-        dtype = x.dtype
+    def quantize_activation(self, x: Tensor, w: Weight) -> Activation:
+        if not self._weights.activations.quantized:
+            raise ArgumentError(f"w must quantize its activations; got {w._format}, which takes floats")
+        x = checked_tensor("x", x, self._dtypes, None, self._device)
+        self._check_floats(x)
         if self.gpu is None:
             made = reference.quantize_activation(x, w._plain())
             values, scales = made.values, made.scales
         else:
-            values, scales = (self._preparers.get(dtype) or self._preparer(self.gpu, dtype)).alone(x)
-        return Activation._made(values, scales, self._format, dtype, w._input_key)
+            quantize = self._quantizers.get(x.dtype) or self._new_quantizer(self.gpu, x.dtype)
+            values, scales = quantize(x, self._arguments.named)
+        return Activation._made(values, scales, w._format, x.dtype, w._input_key)
 
-    def _plan(self, gpu: Gpu, dtype: torch.dtype, out_dtype: torch.dtype) -> gemm.Plan:
-        names = float_name("x", dtype), float_name("out_dtype", out_dtype)
-        problem = Problem(self._format, self._n, self.gemm_k, gpu.arch, *names, experts=self._experts)
-        return self._plans.setdefault((dtype, out_dtype), gemm.plan(gpu, problem))
+    def _new_run(
+        self,
+        gpu: Gpu,
+        value_dtype: torch.dtype,
+        shape: torch.Size,
+        dtype: torch.dtype,
+        floats: bool,
+        out_dtype: torch.dtype | None,
+        choose: Choose | None,
+        picked_rows: int | None,
+    ) -> call.Run:
+        names = float_name("x", dtype), float_name("out_dtype", out_dtype or dtype)
+        problem = Problem(self._weights, self._n, self.gemm_k, gpu.arch, *names, self._experts)
+        if m := picked_rows or prod(shape[:-1]):
+            may_quantize = floats and self._gemm_may_quantize
+            spec = choose(gpu, may_quantize) if choose else call.chosen(gpu, problem, m, may_quantize)
+            steps = call.loaded(gpu, spec, Input(floats, self._gathered_from, bool(picked_rows)))
+            run = steps.for_shape(shape, value_dtype, picked_rows or 0)
+        else:
+            run = call.empty_run(problem, (*shape[:-1], self._n))
+        if len(self._runs) >= _MOST_RUNS:
+            self._runs.clear()
+        return self._runs.setdefault((shape, dtype, floats, out_dtype, choose, picked_rows), run)
 
-    def _preparer(self, gpu: Gpu, dtype: torch.dtype) -> Prepare:
-        return self._preparers.setdefault(
-            dtype, self._quantizer(gpu, dtype) if self._quantizes else self._gatherer(gpu)
-        )
+    def _new_quantizer(self, gpu: Gpu, dtype: torch.dtype) -> LonePrologue:
+        problem = Problem(self._weights, 1, self._k, gpu.arch, float_name("x", dtype))
+        return self._quantizers.setdefault(dtype, lone(gpu, prologues_of(problem)[0], problem))
 
-    def _gatherer(self, gpu: Gpu) -> Prepare:
-        gather = prepare.gatherer(gpu, GatherSpec(gpu.arch, self._k))
-        columns, width = self._tensors["columns"].data_ptr(), self.gemm_k
-        return Prepare(lambda x: (gather(x, columns, width), None), gather.first(columns, width))
+    def _checked_out(self, out: Tensor, dtype: torch.dtype | None, shape: tuple[int, ...]) -> torch.dtype:
+        return checked_output("out", out, FLOATS if dtype is None else (dtype,), shape, self._device).dtype
 
-    def _quantizer(self, gpu: Gpu, dtype: torch.dtype) -> Prepare:
-        problem = Problem(self._format, self._n, self._k, gpu.arch, float_name("x", dtype))
-        if problem.preparation == "quantize":
-            quantize, scale = (
-                prepare.quantizer(gpu, QuantizeSpec.of(problem)),
-                self._tensors.get("input_scale"),
-            )
-            address = 0 if scale is None else scale.data_ptr()
-            return Prepare(partial(quantize, static_scale=address), quantize.first(address))
-        spec = RotateSpec.of(problem)
-        rotate, gain = prepare.rotator(gpu, spec), spec.hadamard**-0.5
-        order, signs, edges = (
-            self._tensors[name].data_ptr() for name in ("permutation", "signs", "boundaries")
-        )
-        rotation = order, signs, edges, reference.NORM_EPS, gain
-        return Prepare(lambda x: rotate(x, *rotation), rotate.first(*rotation))
-
-    def _checked_floats(self, x: object) -> torch.Tensor:
-        values = checked_tensor("x", x, self._dtypes, device=self._device)
-        if not (shape := values.shape) or shape[-1] != self._k:
+    def _check_floats(self, x: Tensor) -> None:
+        if not (shape := x.shape) or shape[-1] != self._k:
             raise ArgumentError(f"x must have shape [..., {self._k}]; got {list(shape)}")
-        if values.numel() > MAX_M * self._k:
-            raise ArgumentError(f"x must have at most {MAX_M} tokens; got {values.numel() // self._k}")
-        return values
+        if x.numel() > MAX_M * self._k:
+            raise ArgumentError(f"x must have at most {MAX_M} tokens; got {x.numel() // self._k}")
 
     def _check_activation(self, x: Activation, w: Weight) -> None:
-        values = x._values
+        values, own = x._values, self._weights.activations
         if values.device != self._device:
             raise ArgumentError(f"x must be on {self._device}, with w; got {values.device}")
         if x._input_key is not None and x._input_key == w._input_key:
             return
-        foreign = x._format != self._format
-        if foreign and _activation_kind(x._format) != _activation_kind(self._format):
-            raise ArgumentError(f"x must be quantized for {self._format}; got an Activation for {x._format}")
-        if values.shape[-1] != self._packed_k:
-            raise ArgumentError(f"x.values must have shape [..., {self._packed_k}]; got {list(values.shape)}")
+        foreign = x._format != w._format
+        given = weight_format(x._format).activations if foreign else own
+        if type(given) is not type(own) or given.group_k != own.group_k:
+            raise ArgumentError(f"x must be quantized for {w._format}; got an Activation for {x._format}")
+        if values.shape[-1] != own.width(self._k):
+            raise ArgumentError(
+                f"x.values must have shape [..., {own.width(self._k)}]; got {list(values.shape)}"
+            )
         if foreign or x._input_key is not None:
-            check_rotation(x, w)
+            own.check_input(x._format, x._input_key, w._input_key, self._k)
 
 
 class ExpertBinding(Binding):
@@ -202,69 +170,41 @@ class ExpertBinding(Binding):
 
     def grouped_linear(
         self,
-        x: torch.Tensor | Activation,
+        x: Tensor | Activation,
         w: Weight,
-        offsets: torch.Tensor,
-        bias: torch.Tensor | None,
-        rows: torch.Tensor | None,
-        out: torch.Tensor | None,
+        offsets: Tensor,
+        bias: Tensor | None,
+        rows: Tensor | None,
+        out: Tensor | None,
         out_dtype: torch.dtype | None,
-        pinned: Callable[[Gpu, bool], gemm.Gemm] | None = None,
-    ) -> torch.Tensor:
+        choose: Choose | None = None,
+    ) -> Tensor:
         if isinstance(x, Activation):
             self._check_activation(x, w)
             values, scales, dtype = x._values, x._scales, x._dtype
         else:
-            values, scales = self._checked_floats(x), None
+            values, scales = checked_tensor("x", x, self._dtypes, None, self._device), None
+            self._check_floats(values)
             dtype = values.dtype
-        checked_matrix("x", values, [values.dtype], "tokens, K")
-        offsets = checked_tensor("offsets", offsets, [torch.int32], (self._experts + 1,), self._device)
+        if len(shape := values.shape) != 2:
+            checked_matrix("x", values, [values.dtype], "tokens, K")
+        offsets = checked_tensor("offsets", offsets, _INT32, (self._experts + 1,), self._device)
         if rows is not None:
-            rows = checked_tensor("rows", rows, [torch.int32], None, self._device)
+            rows = checked_tensor("rows", rows, _INT32, None, self._device).contiguous()
             if rows.dim() != 1:
                 raise ArgumentError(f"rows must have shape [M]; got {list(rows.shape)}")
-        m = len(values if rows is None else rows)
-        if m and not len(values):
+        m = shape[0] if rows is None else rows.shape[0]
+        if m and not shape[0]:
             raise ArgumentError("x must have a token for rows to name; got none")
         if bias is not None:
             bias = checked_tensor("bias", bias, FLOATS, (self._experts, self._n), self._device)
         if out is not None:
-            checked_output(
-                "out", out, FLOATS if out_dtype is None else [out_dtype], (m, self._n), self._device
-            )
-        out_dtype = out.dtype if out is not None else out_dtype or dtype
+            out_dtype = self._checked_out(out, out_dtype, (m, self._n))
         if self.gpu is None or m == 0:
-            y = values.new_zeros((m, self._n), dtype=out_dtype) if out is None else out.clone()
+            y = values.new_zeros((m, self._n), dtype=out_dtype or dtype) if out is None else out.clone()
             if m:
                 reference.grouped_linear(values if scales is None else x, w._plain, offsets, bias, rows, y)
             return y if out is None else out.copy_(y)
-
-        plan = self._plans.get((dtype, out_dtype)) or self._plan(self.gpu, dtype, out_dtype)
-        floats = scales is None and self._gemm_may_quantize
-        run = pinned(self.gpu, floats) if pinned else plan.gemm(m, floats)
-        first = None
-        if self._prepares and scales is None and not run.takes_floats:
-            preparer = self._preparers.get(dtype) or self._preparer(self.gpu, dtype)
-            if rows is None:
-                first = preparer.first
-            else:  # a token that several experts take is quantized once
-                values, scales = preparer.alone(values)
-        if rows is not None:
-            pick = prepare.picker(self.gpu, values.shape[1] * values.itemsize)
-            values, scales = pick(values, scales, rows.contiguous())
-        return run(self._weights, values, scales, bias, out, offsets.contiguous(), first)
-
-
-def check_rotation(x: Activation, w: Weight) -> None:
-    """In w4a4, codes of the right type and shape mean nothing under another rotation or codebook."""
-    if not x._format.scheme == w._format.scheme == "w4a4":
-        return
-    if x._input_key is not None:
-        if x._input_key != w._input_key:
-            raise ArgumentError("x must be quantized with w's rotation and codebook; got another weight's")
-    elif (size := x._format.block_size) and size != (expected := hadamard_size(w._format, w._k)):
-        raise ArgumentError(f"x must be rotated in blocks of {expected}, as w is; got block_size={size}")
-
-
-def _activation_kind(format: Format) -> tuple[object, ...]:
-    return scheme_of(format).activation, format.options.get("activation_scale")
+        kind = shape, dtype, scales is None, out_dtype, choose, None if rows is None else m
+        run = self._runs.get(kind) or self._new_run(self.gpu, values.dtype, *kind)
+        return run(self._arguments, values, scales, bias, out, offsets.contiguous(), rows)

@@ -10,13 +10,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from kgen.common.forks import delaying_forks
 from kgen.errors import CacheMissError
 from kgen.formats.spelling import spell_format
+from kgen.jit.program import Launch
 from kgen.kernels import manifest
 from kgen.kernels.manifest import Need
 from kgen.kernels.problem import Problem
+from kgen.kernels.render import Renderable, render
+
+if TYPE_CHECKING:
+    from kgen.jit.driver import Gpu
 
 _log = logging.getLogger("kgen")
 
@@ -31,6 +37,11 @@ def needed(need: Need) -> Iterator[None]:
             yield
     except CacheMissError as miss:
         raise CacheMissError(f"{miss}. To build it, run:\n{prebuild_command(need)}") from None
+
+
+def loaded_kernel(gpu: Gpu, spec: Renderable) -> Launch:
+    with needed(spec):
+        return gpu.load(render(spec))
 
 
 def prebuild_command(need: Need) -> str:

@@ -5,19 +5,19 @@ from __future__ import annotations
 import heapq
 from bisect import bisect_left
 from collections.abc import Container, Iterable
-from dataclasses import replace
 from functools import lru_cache
 from math import prod
 from pathlib import Path
 
 from kgen.common.forks import cached_property
-from kgen.formats import MAX_M
+from kgen.common.sizes import MAX_M
 from kgen.jit import cache
+from kgen.jit.program import TYPICAL_SMS
 from kgen.kernels import space
-from kgen.kernels.mainloops import MmaSpec, Spec, parse_tiling
+from kgen.kernels.mainloops import Spec, parse_tiling
 from kgen.kernels.problem import Problem
-from kgen.kernels.prologues import ExpandSpec, gatherer_of, pickers_of, quantizer_of
 from kgen.kernels.render import Renderable
+from kgen.kernels.steps import kernels_of
 from kgen.select import picks, tables
 from kgen.select.cost import estimate
 
@@ -26,19 +26,10 @@ _PREFILL = 512  # from here on M is a prompt's length, and seldom a bucket
 _SHORTLIST = 24
 
 
-def takes_floats(spec: Spec) -> bool:
-    """Whether the GEMM quantizes its own tokens."""
-    return bool(spec.fused) and spec.problem.preparation == "quantize"
-
-
-def for_quantized_input(spec: Spec) -> Spec:
-    return replace(spec, fused=0) if isinstance(spec, MmaSpec) and takes_floats(spec) else spec
-
-
 def ranked(problem: Problem, m: int, floats: bool) -> list[Spec]:
     """The candidates for one kind of input, with the cost model's favourite first."""
-    usable = [spec for spec in space.candidates(problem, m) if floats or not takes_floats(spec)]
-    return sorted(usable, key=lambda spec: estimate(spec, m, space.TYPICAL_SMS[problem.arch]))
+    usable = [spec for spec in space.candidates(problem, m) if floats or not spec.takes_floats]
+    return sorted(usable, key=lambda spec: estimate(spec, m, TYPICAL_SMS[problem.arch]))
 
 
 def _fastest(specs: Iterable[Spec], bucket: int) -> Spec:
@@ -47,7 +38,7 @@ def _fastest(specs: Iterable[Spec], bucket: int) -> Spec:
     def cost(spec: Spec) -> float:
         prefill = bucket >= _PREFILL * (spec.problem.experts or 1)
         counts = (bucket * 3 // 4, bucket, bucket * 3 // 2) if prefill else (bucket,)
-        return prod(estimate(spec, m, space.TYPICAL_SMS[spec.problem.arch]) for m in counts)
+        return prod(estimate(spec, m, TYPICAL_SMS[spec.problem.arch]) for m in counts)
 
     return min(specs, key=cost)
 
@@ -77,7 +68,7 @@ class DispatchTable:
     def __init__(self, problem: Problem, floats: bool) -> None:
         self._problem, self._floats = problem, floats
         tuned = {m: parse_tiling(problem, tiling) for m, tiling in tables.points(problem, floats).items()}
-        self._tuned = {m: spec for m, spec in tuned.items() if spec and (floats or not takes_floats(spec))}
+        self._tuned = {m: spec for m, spec in tuned.items() if spec and (floats or not spec.takes_floats)}
         self._specs = dict(self._tuned)
         self._m_buckets = _thinned(sorted({*self._tuned, *space.m_buckets(problem)}), self._tuned)
         self._has_new_picks = False
@@ -111,7 +102,7 @@ class DispatchTable:
     def _pick(self, bucket: int) -> Spec:
         shortlist = ranked(self._problem, bucket, self._floats)[:_SHORTLIST]
         # A problem this narrow fills the card only with more tiles of tokens.
-        if self._problem.n < 16 * space.TYPICAL_SMS[self._problem.arch]:
+        if self._problem.n < 16 * TYPICAL_SMS[self._problem.arch]:
             shortlist += self._below(bucket)
         return _fastest(shortlist, bucket)
 
@@ -133,7 +124,7 @@ class DispatchTable:
 
 
 def dispatch_table(problem: Problem, floats: bool) -> DispatchTable:
-    return _dispatch_table(problem, floats and problem.preparation == "quantize", tables.user_paths())
+    return _dispatch_table(problem, floats and len(problem.activations.prologues) == 1, tables.user_paths())
 
 
 @lru_cache(maxsize=4096)
@@ -141,22 +132,8 @@ def _dispatch_table(problem: Problem, floats: bool, _tables: tuple[str, ...]) ->
     return DispatchTable(problem, floats)
 
 
-def kernels_for(spec: Spec, floats: bool) -> list[Renderable]:
-    """What one call launches, in order."""
-    problem = spec.problem
-    kernels: list[Renderable] = []
-    if floats and not takes_floats(spec) and (quantizer := quantizer_of(problem)):
-        kernels.append(quantizer)
-    if problem.preparation == "expand" and not spec.fused:
-        kernels.append(ExpandSpec(problem.arch, problem.k))
-    return [*kernels, spec]
-
-
 def all_kernels(problem: Problem, max_m: int = MAX_M) -> list[Renderable]:
-    """Every kernel that the runtime can ask for on this problem, from either kind of input."""
-    kernels: list[Renderable] = [first] if (first := quantizer_of(problem) or gatherer_of(problem)) else []
-    kernels += pickers_of(problem)
-    for floats in (True, False):
-        for spec in dispatch_table(problem, floats).up_to(max_m):
-            kernels += kernels_for(spec, floats)
-    return list(dict.fromkeys(kernels))
+    """Every kernel that the runtime can ask for on this problem, from any kind of input."""
+    kinds = (False,) if problem.weights.borrowed else (True, False)
+    specs = [spec for floats in kinds for spec in dispatch_table(problem, floats).up_to(max_m)]
+    return list(dict.fromkeys(kernel for spec in specs for kernel in kernels_of(spec)))

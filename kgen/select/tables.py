@@ -7,13 +7,13 @@ import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 from kgen.common.jsonfile import read_object
+from kgen.common.sizes import MAX_M
 from kgen.errors import ArgumentError
-from kgen.formats import MAX_M
+from kgen.formats import WeightFormat
 from kgen.kernels.problem import Problem
 
 VERSION = 1
@@ -22,9 +22,10 @@ SHIPPED = Path(__file__).with_name("data")
 Table = dict[str, dict[int, str]]  # a problem's key -> M -> tiling
 
 
-def key_of(problem: Problem, floats: bool) -> str:
+def key_of(problem: Problem, floats: bool, storage: str | None = None) -> str:
     """Element types are left out: they do not change which tiling is best."""
-    loader = [] if problem.storage == "packed" else [problem.storage]
+    storage = storage or problem.weights.storage
+    loader = [] if storage == WeightFormat.storage else [storage]
     return " ".join([problem.arch, problem.label, *loader, *(["floats"] if floats else [])])
 
 
@@ -75,12 +76,12 @@ def _tables(paths: tuple[str, ...]) -> list[Table]:
         own = [read(Path(os.path.expanduser(path))) for path in reversed(paths)]
     except ArgumentError as error:
         raise ArgumentError(f"KGEN_TABLES: {error}") from None
-    return [*map(read, sorted(SHIPPED.glob("*.json"))), *own]
+    return [*map(read, sorted(SHIPPED.glob("sm_*.json"))), *own]
 
 
 def points(problem: Problem, floats: bool) -> Mapping[int, str]:
     """What the tables know of a problem. The user's come before the shipped ones."""
-    alike = replace(problem, storage="packed") if problem.storage == "rows" else problem
-    keys = key_of(alike, False), key_of(problem, False), key_of(problem, floats)
+    alike = [key_of(problem, False, storage) for storage in problem.weights.tuned_as]
+    keys = *alike, key_of(problem, False), key_of(problem, floats)
     known = (table.get(key, {}) for table in _tables(user_paths()) for key in keys)
     return {m: tiling for each in known for m, tiling in each.items()}

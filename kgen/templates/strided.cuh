@@ -1,10 +1,7 @@
 // A caller's scales or bias. Their type and strides are arguments, so no kernel is compiled for them.
 struct Strided {
-  enum Type : int { F32, BF16, F16, UE8M0 };  // UE8M0: four groups' exponents in one word
-  const u8* data;  // null where there are none
-  int stride, group_stride;  // in bytes
-  Type type;
-  int expert_stride;
+  enum Type : int { {{ params.STRIDED_TYPES | join(", ") }} };  // UE8M0: four groups' exponents in one word
+{{ params.STRIDED.members }}
 
   // A load in flight. Nothing waits for it until value() is called.
   struct Pending {

@@ -5,19 +5,20 @@ from __future__ import annotations
 import copy
 import statistics
 import time
+from functools import cache
 
 import torch
 
 from kgen.activation import Activation
-from kgen.formats import ceil_div
+from kgen.common.sizes import ceil_div
 from kgen.kernels.mainloops import Spec
 from kgen.kernels.problem import Problem
 from kgen.kernels.routing import weights_read
 from kgen.ops.products import quantize_activation
-from kgen.ops.quantize import quantize_plain
 from kgen.quant import reference
-from kgen.runtime import gemm
-from kgen.runtime.binding import ExpertBinding, bound
+from kgen.quant.quantizing import quantize_plain
+from kgen.runtime.arguments import TORCH_TYPES
+from kgen.runtime.binding import Choose, ExpertBinding, bound
 from kgen.weight import Weight
 
 _COLD_BYTES = 160 << 20  # three times the largest L2
@@ -35,6 +36,11 @@ class WrongResultError(Exception):
 def random_offsets(experts: int, m: int, seed: int) -> torch.Tensor:
     chosen = torch.randint(experts, (m,), generator=torch.Generator().manual_seed(seed))
     return torch.bincount(chosen + 1, minlength=experts + 1).cumsum(0).to("cuda", torch.int32)
+
+
+@cache
+def _always(spec: Spec) -> Choose:
+    return lambda gpu, may_quantize: spec
 
 
 class Bench:
@@ -56,11 +62,11 @@ class Bench:
         self._graph: torch.cuda.CUDAGraph | None = None
 
     def _normal(self, rows: int) -> torch.Tensor:
-        return torch.randn(rows, self.problem.k, device="cuda", dtype=gemm.TORCH_TYPES[self.problem.dtype])
+        return torch.randn(rows, self.problem.k, device="cuda", dtype=TORCH_TYPES[self.problem.dtype])
 
     def prepare(self, m: int, floats: bool) -> None:
         x = self._normal(m)
-        quantized = quantize_activation(x, self._weights[0]) if self.problem.preparation else x
+        quantized = quantize_activation(x, self._weights[0]) if self.problem.activations.quantized else x
         self._x: torch.Tensor | Activation = x if floats else quantized
         self._expected = reference.linear(quantized, self._plain)
         problem = self.problem
@@ -77,7 +83,7 @@ class Bench:
 
     def _call(self, spec: Spec, index: int, out: torch.Tensor | None = None) -> torch.Tensor:
         w = self._weights[index % len(self._weights)]
-        binding, pinned = bound(w), lambda gpu, _: gemm.loaded(gpu, spec)
+        binding, pinned = bound(w), _always(spec)
         if isinstance(binding, ExpertBinding):
             return binding.grouped_linear(self._x, w, self._offsets[index], None, None, out, None, pinned)
         return binding.linear(self._x, w, None, out, None, pinned)
@@ -85,7 +91,7 @@ class Bench:
     def _check(self, spec: Spec) -> None:
         y = self._call(spec, 0, torch.full_like(self._expected, torch.nan))
         error, size = (each.float().norm().item() for each in (y - self._expected, self._expected))
-        if not error <= (0 if self.problem.sum == "int" else _TOLERANCE * size):
+        if not error <= (0 if self.problem.accumulator == "int" else _TOLERANCE * size):
             raise WrongResultError(f"an error of norm {error:.3g}, in a result of norm {size:.3g}")
 
     def microseconds(self, spec: Spec, samples: int = 3) -> float:

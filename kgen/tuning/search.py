@@ -52,7 +52,7 @@ class Point:
 
 def points_for(problem: Problem, m: int) -> list[Point]:
     """Float input is a point of its own only where a GEMM could quantize it."""
-    fusable = not problem.borrowed and any(map(dispatch.takes_floats, space.candidates(problem, m)))
+    fusable = not problem.weights.borrowed and any(spec.takes_floats for spec in space.candidates(problem, m))
     return [Point(problem, m, floats) for floats in (False, True)[: 1 + fusable]]
 
 
@@ -89,7 +89,7 @@ class _Standings:
         """The kernel to beat: this table's, or else that of a table which this one would overrule."""
         tiling = self.entry(point) or tables.points(point.problem, point.floats).get(point.m)
         spec = parse_tiling(point.problem, tiling) if tiling else None
-        return spec if spec and (point.floats or not dispatch.takes_floats(spec)) else None
+        return spec if spec and (point.floats or not spec.takes_floats) else None
 
     def update(self, point: Point) -> None:
         """An entry gives way only once it has itself been measured: its own journal may be lost."""

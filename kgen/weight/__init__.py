@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, cast
+from typing import Any
 
 import torch
 
 from kgen.common.checks import refuse_capture
+from kgen.common.sizes import MAX_N, checked_experts, checked_size
 from kgen.errors import ArgumentError, ArgumentTypeError
-from kgen.formats import MAX_N, Format, as_format, checked_experts, checked_size
-from kgen.formats.plain import PlainWeight
+from kgen.formats import Format, weight_format
+from kgen.formats.format import as_format
 from kgen.quant import reference, slicing
-from kgen.quant.validation import checked_layer, with_fitting_scale_bits
+from kgen.quant.plain import PlainWeight
+from kgen.quant.validation import checked_plain
 from kgen.weight import packing, saved, stacking, storage
 from kgen.weight.operands import Operands
 
@@ -35,6 +37,7 @@ class Weight:
         "_n",
         "_operands",
         "_tensors",
+        "_weights",
     )
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -51,43 +54,41 @@ class Weight:
     def _hold(self, format: Format, k: int, tensors: dict[str, torch.Tensor]) -> None:
         self._format, self._n, self._k = format, tensors["codes"].shape[-2], k
         self._experts = len(tensors["codes"]) if tensors["codes"].dim() == 3 else 0
-        self._tensors = tensors
+        self._weights, self._tensors = weight_format(format), tensors
         self._device = tensors["codes"].device
         self._bindings: dict[Any, Any] = {}  # the runtime's caches of addresses
         self._operands = Operands(self)
         storage.await_filling(self._device)
-        self._input_key = storage.input_key(format, k, tensors)
+        self._input_key = self._weights.activations.input_key(tensors, k)
 
     @classmethod
-    def _from_plain(cls, layer: PlainWeight) -> Weight:
-        refuse_capture("packing a weight", layer.codes.device)
-        return cls._adopting(layer.format, layer.codes.shape[1], packing.pack(layer))
+    def _from_plain(cls, plain: PlainWeight) -> Weight:
+        refuse_capture("packing a weight", plain.codes.device)
+        return cls._adopting(plain.format, plain.codes.shape[1], packing.pack(plain))
 
     @classmethod
-    def _from_experts(cls, count: int, layer_for: Callable[[int], PlainWeight]) -> Weight:
+    def _from_experts(cls, count: int, plain_for: Callable[[int], PlainWeight]) -> Weight:
         """Holds one expert at a time beside the result."""
-        stack, format = stacking.Stack(count), None
+        plain = plain_for(0)
+        refuse_capture("packing a weight", plain.codes.device)
+        format, k, stack = plain.format, plain.codes.shape[1], stacking.Stack(plain.weights, count)
         for expert in range(count):
-            layer = layer_for(expert)
-            refuse_capture("packing a weight", layer.codes.device)
-            if format not in (None, layer.format):
-                del stack, layer
-                return cls._from_experts(count, lambda expert: slicing.widened(layer_for(expert)))
-            format, k, packed = layer.format, layer.codes.shape[1], packing.pack(layer)
-            del layer
-            stack.add(packed)
-            del packed
-        return cls._adopting(cast(Format, format), k, stack.tensors)
+            if expert and (plain := plain_for(expert)).format != format:
+                del stack, plain
+                return cls._from_experts(count, lambda expert: plain_for(expert).generalized())
+            stack.add(packing.pack(plain))
+            del plain
+        return cls._adopting(format, k, stack.tensors)
 
     def _plain(self, expert: int = 0) -> PlainWeight:
-        tensors = stacking.of_expert(self._tensors, expert) if self._experts else self._tensors
-        return packing.unpack(self._format, self._k, tensors)
+        tensors = stacking.of_expert(self._weights, self._tensors, expert) if self._experts else self._tensors
+        return packing.unpack(self._weights, self._k, tensors)
 
-    def _made(self, layer_for: Callable[[int], PlainWeight]) -> Weight:
+    def _made(self, plain_for: Callable[[int], PlainWeight]) -> Weight:
         """A weight with as many experts as this one, or likewise none."""
-        if not self._experts:
-            return self._from_plain(layer_for(0))
-        return self._from_experts(self._experts, layer_for)
+        return (
+            self._from_experts(self._experts, plain_for) if self._experts else self._from_plain(plain_for(0))
+        )
 
     @classmethod
     def from_codes(
@@ -117,12 +118,13 @@ class Weight:
         `input_scale` is a static scale for 8-bit activations. `levels` replaces the 16 values of nf4 or fp4.
         `global_scale` divides nvfp4's weights. The keywords from `codebook` to `boundaries` are w4a4's: the
         activation's codebook defaults to the weight's, the boundaries to its midpoints, and the rest to
-        `quantize`'s.
+        `quantize`'s. A registered format's own tensors go under their names.
         """
-        fixed = isinstance(format, Format) or "scale_bits" in options
         if isinstance(codes, torch.Tensor):
             refuse_capture("Weight.from_codes", codes.device)
-        extras = {
+        given = {
+            "scales": scales,
+            "zeros": zeros,
             "g_idx": g_idx,
             "input_scale": input_scale,
             "levels": levels,
@@ -135,8 +137,11 @@ class Weight:
             "signs": signs,
             "boundaries": boundaries,
         }
-        layer = checked_layer(as_format(format, **options), codes, scales, zeros, **extras)
-        return cls._from_plain(with_fitting_scale_bits(layer, fixed=fixed))
+        declared = weight_format(as_format(format)).all_parts(1, 1)
+        given |= {name: options.pop(name) for name in options.keys() & declared}
+        chosen = as_format(format, **options)
+        fixed = chosen.options if isinstance(format, Format) else options
+        return cls._from_plain(checked_plain(chosen, codes, given, fixed))
 
     @property
     def shape(self) -> torch.Size:
@@ -187,7 +192,7 @@ class Weight:
             for name, tensor in self._tensors.items():
                 tensor.copy_(other._tensors[name])
         storage.await_filling(self._device)
-        self._input_key = storage.input_key(self._format, self._k, self._tensors)
+        self._input_key = self._weights.activations.input_key(self._tensors, self._k)
         return self
 
     def shard(self, dim: int, start: int, stop: int) -> Weight:
@@ -222,7 +227,7 @@ class Weight:
         weights = _checked_weights("Weight.stack", weights)
         checked_experts("E", len(weights), weights[0]._n)
         if len({weight._format for weight in weights}) > 1:
-            weights = [weight._widened() for weight in weights]
+            weights = [weight._generalized() for weight in weights]
         first = weights[0]
         wanted = first._format, [first._n, first._k], first._device
         for index, weight in enumerate(weights):
@@ -230,17 +235,17 @@ class Weight:
                 text = "{} of shape {} on {}".format
                 raise ArgumentError(f"weights[{index}] must be {text(*wanted)}; got {text(*found)}")
         return cls._adopting(
-            first._format, first._k, stacking.stacked([weight._tensors for weight in weights])
+            first._format, first._k, stacking.stacked(first._weights, [weight._tensors for weight in weights])
         )
 
-    def _widened(self) -> Weight:
-        return self._made(lambda expert: slicing.widened(self._plain(expert)))
+    def _generalized(self) -> Weight:
+        return self._made(lambda expert: self._plain(expert).generalized())
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         """A copy in the saved form, which later releases load too. It holds only tensors."""
         refuse_capture("Weight.state_dict", self._device)
         if self._experts:
-            return saved.save_experts(self._experts, self._plain)
+            return saved.save_experts(self._format, self._experts, self._plain)
         return saved.save(self._plain())
 
     @classmethod

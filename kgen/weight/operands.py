@@ -4,23 +4,20 @@ from __future__ import annotations
 
 import json
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
 
 from kgen.formats import Format
 
-if TYPE_CHECKING:
-    from kgen.weight import Weight
-
-_LIVE: WeakValueDictionary[Hashable, Weight] = WeakValueDictionary()
+_LIVE: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
 
 
 class Operands:
     """Made with the weight, because torch.compile can read attributes but could not trace the making."""
 
-    def __init__(self, w: Weight) -> None:
+    def __init__(self, w: Any) -> None:
         # Text, since torch.compile may turn integers into symbols. Like layers share compiled code.
         # It holds the whole shape, since a stack and its first expert start at the same addresses.
         self.description = json.dumps([w._format.scheme, w._format.options, w.shape, list(w._tensors)])
@@ -42,7 +39,8 @@ def described(description: str) -> Described:
     return Described(Format(scheme, **options), n, k, names)
 
 
-def living_in(description: str, storage: Sequence[torch.Tensor]) -> Weight | None:
+def living_in(description: str, storage: Sequence[torch.Tensor]) -> Any:
+    """The Weight, or None."""
     return _LIVE.get(_key(description, storage))
 
 

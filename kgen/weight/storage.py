@@ -1,17 +1,21 @@
-"""The rules for a Weight's live tensors: what may be adopted, and which inputs they accept."""
+"""The rules for a Weight's live tensors: where they may live, what may be adopted, and when to wait."""
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 
 import torch
 
-from kgen.common.checks import checked_in_place
+from kgen.common.checks import checked_tensor, not_in_memory
 from kgen.errors import ArgumentError, ArgumentTypeError, DeviceError
-from kgen.formats import Format, hadamard_size, scheme_of
 
 _ALIGNMENT = 16
+_MEANINGS = {"columns": "g_idx (act-order)", "input_scale": "static input scale"}
+
+
+def meaning_of(name: str) -> str:
+    """What a user calls a packed tensor."""
+    return _MEANINGS.get(name, name)
 
 
 def checked_storage(tensors: object, like: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -21,7 +25,9 @@ def checked_storage(tensors: object, like: Mapping[str, torch.Tensor]) -> dict[s
         raise ArgumentError(f"tensors must hold {list(like)}; got {list(tensors)}")
     adopted, device = {}, None
     for name, model in like.items():
-        tensor = checked_in_place(f"tensors[{name!r}]", tensors[name], [model.dtype], model.shape, device)
+        tensor = checked_tensor(f"tensors[{name!r}]", tensors[name], [model.dtype], model.shape, device)
+        if tensor is not tensors[name]:
+            raise not_in_memory(f"tensors[{name!r}]", tensors[name])
         if not tensor.is_contiguous() or tensor.data_ptr() % _ALIGNMENT:
             raise ArgumentError(
                 f"tensors[{name!r}] must be contiguous and start on a multiple of {_ALIGNMENT} bytes; "
@@ -34,10 +40,9 @@ def checked_storage(tensors: object, like: Mapping[str, torch.Tensor]) -> dict[s
 
 def check_same_layout(other: Mapping[str, torch.Tensor], own: Mapping[str, torch.Tensor]) -> None:
     """Of two weights of one format and shape. A captured graph launches the kernels of one layout."""
-    for name, meaning in (("columns", "a g_idx (act-order)"), ("input_scale", "a static input scale")):
-        if (name in other) != (name in own):
-            wanted, got = ("have", "none") if name in own else ("not have", "one")
-            raise ArgumentError(f"other must {wanted} {meaning}, to match this weight; got {got}")
+    for name in sorted(other.keys() ^ own.keys()):
+        wanted, got = ("have", "none") if name in own else ("not have", "one")
+        raise ArgumentError(f"other must {wanted} a {meaning_of(name)}, to match this weight; got {got}")
     if "columns" in own and len(other["columns"]) != len(own["columns"]):
         raise ArgumentError(
             f"other's groups must pad to {len(own['columns'])} columns, as this weight's do; "
@@ -69,18 +74,3 @@ def await_all_streams(device: torch.device) -> None:
     """For storage that others hold, and may be reading or writing on any stream."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
-
-
-def input_key(format: Format, k: int, tensors: Mapping[str, torch.Tensor]) -> Hashable:
-    """Equal for two weights exactly when one quantized activation serves both."""
-    kind = scheme_of(format).activation
-    if "input_scale" in tensors:
-        return (kind, k, tensors["input_scale"].item())
-    if kind == "e4m3":
-        return (kind, k, format.activation_scale, format.ue8m0)
-    if kind != "codebook":
-        return (kind, k)
-    parts = [tensors[name] for name in ("permutation", "signs", "boundaries")]
-    parts += [tensors["codebooks"][1], tensors["steps"][1:]]
-    content = torch.cat([part.view(torch.uint8) for part in parts]).tolist()
-    return (kind, k, hadamard_size(format, k), hashlib.sha256(bytes(content)).digest())

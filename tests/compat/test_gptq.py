@@ -3,8 +3,8 @@ import torch
 
 import kgen
 from kgen.common.bit_stream import to_bit_stream
+from kgen.common.tensors import in_groups
 from kgen.compat import gptq
-from kgen.formats.plain import in_groups
 from tests.layers import integers, normal, relative_error, vector
 
 every_width = pytest.mark.parametrize("bits", [2, 3, 4, 8])

@@ -5,7 +5,7 @@ import torch
 
 import kgen
 from kgen import Weight
-from kgen.formats import SCHEMES
+from kgen.formats.registry import SCHEMES
 from tests.layers import normal, relative_error
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])

@@ -8,7 +8,8 @@ import torch
 
 import kgen
 from kgen import Weight, prebuild
-from kgen.formats import SCHEMES, Format
+from kgen.formats import Format
+from kgen.formats.registry import SCHEMES
 from kgen.jit.program import HOPPER
 from kgen.kernels.problem import Problem
 from kgen.quant import reference

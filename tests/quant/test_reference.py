@@ -9,15 +9,15 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from kgen.formats.rotation import hadamard, seeded_rotation
 from safetensors.torch import load_file
 
 import kgen
 from kgen.common.bit_stream import from_bit_stream
 from kgen.formats import plain
 from kgen.formats.lloyd_max import fit_int8, lloyd_max_levels
-from kgen.formats.rotation import hadamard, seeded_rotation
-from kgen.ops.quantize import quantize_plain
 from kgen.quant import reference
+from kgen.quant.quantizing import quantize_plain
 from tests.layers import FORMATS, formats, random_layer, relative_error, same_layer, vector
 
 E4M3 = torch.float8_e4m3fn

@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from kgen.runtime.gemm import Gemm
 
 from generators import sweep
 from generators.case import Case
@@ -13,15 +14,16 @@ from generators.check import Checker, emulating, with_few_sms
 from generators.data import Dice
 from generators.trial import Trial
 from generators.workers import run_all
+from kgen.common.sizes import MAX_K, MAX_M
 from kgen.errors import DeviceError
-from kgen.formats import MAX_K, MAX_M, SCHEMES, Format
+from kgen.formats import Format
+from kgen.formats.registry import SCHEMES
 from kgen.jit.jobs import compile_all
 from kgen.jit.program import ARCHITECTURES, HOPPER
 from kgen.kernels import space
 from kgen.kernels.mainloops import MAINLOOPS
 from kgen.kernels.problem import Problem
 from kgen.runtime.devices import required_gpu
-from kgen.runtime.gemm import Gemm
 from kgen.select.dispatch import takes_floats
 
 INTEGER_SCHEMES = [name for name, scheme in SCHEMES.items() if scheme.activation in ("int8", "codebook")]

@@ -16,7 +16,7 @@ import generators
 from generators import check, workers
 from generators.case import parse_case
 from generators.command import main
-from kgen.formats import SCHEMES
+from kgen.formats.registry import SCHEMES
 from kgen.jit.program import HOPPER
 
 QUANTIZERS = ["--mainloop", "quantizer", "--small"]

@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kgen.common.bit_stream import to_bit_stream
-from kgen.formats import Format, plain, round_up, scheme_of
+from kgen.common.sizes import round_up
+from kgen.formats import Format, plain, scheme_of
 from kgen.weight import packing, saved
 from tests.layers import DEFAULTS, formats, random_layer, same_layer
 

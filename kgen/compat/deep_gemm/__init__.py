@@ -1,11 +1,11 @@
 """DeepGEMM's FP8 GEMMs, its casts and its scale layouts."""
 
+from kgen.common.sizes import round_up as round_up
 from kgen.compat._fp8_gemm import fp8_gemm_nt, m_grouped_fp8_gemm_nt_contiguous, m_grouped_fp8_gemm_nt_masked
 from kgen.compat._fp8_sm_limit import get_num_sms, set_num_sms
 from kgen.compat._scale_layouts import transform_sf_into_required_layout
 from kgen.compat.deep_gemm import utils
 from kgen.compat.deep_gemm.utils import *  # noqa: F403
-from kgen.formats import round_up as round_up  # released under this module's name
 
 fp8_m_grouped_gemm_nt_masked = m_grouped_fp8_gemm_nt_masked
 

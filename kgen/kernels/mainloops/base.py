@@ -1,26 +1,55 @@
-"""What the specs of all mainloops share."""
+"""What a mainloop gives the rest of kgen. An instance is one specialization of it: a spec."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
-from typing import ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from kgen.jit.program import SHARED_BYTES
+from kgen.jit.structs import Struct
+from kgen.kernels.mainloops.work import Counts, Work
+from kgen.kernels.params import GEMM_PARAMS
 from kgen.kernels.problem import INDEXED_TOKENS, Problem
 
 SM_REGISTERS = 1 << 16
 RESERVED_SHARED_BYTES = 1024  # what the driver keeps of each block's shared memory
 
+_LATE_TRIGGER_BYTES = 32 << 10  # a block that reads fewer is done sooner than a late one could start
+
+Describe = Callable[[int, int, int, int, int, int], bytes]  # `Gpu.tensor_map`
+# From the address of the weights, and the addresses and pitches of the tokens and the output.
+Maps = Callable[[int, int, int, int, int], bytes]
+
 
 @dataclass(frozen=True)
-class GemmSpec:
+class Spec:
+    """Constructing one compiles nothing. Its fields are stored keys of the tuning tables."""
+
     layer: Problem  # the released name of `problem`
 
     mainloop: ClassVar[str]
+    template: ClassVar[str]
+    ptx: ClassVar[tuple[str, ...]]
+    maps: ClassVar[Struct] = Struct("TensorMaps")
+
+    if TYPE_CHECKING:
+        # Each mainloop has `tokens` and `channels` (a block's tile), `cluster`, `cluster_channels`, `split` (the
+        # blocks that share a tile's K), `resident` (blocks per SM), `threads`, `shared_bytes` and `out_alignment`.
+        # Some are fields of one and properties of another, which cannot be declared.
+        def __getattr__(self, name: str) -> Any: ...
 
     @property
     def problem(self) -> Problem:
         return self.layer
+
+    @property
+    def arch(self) -> str:
+        return self.layer.arch
+
+    @property
+    def params(self) -> Struct:
+        return Struct("Params", *self.maps.fields, *GEMM_PARAMS.fields, alignment=GEMM_PARAMS.alignment)
 
     @property
     def options(self) -> dict[str, int]:
@@ -37,14 +66,79 @@ class GemmSpec:
         tiling = (f"{initials[name]}{int(value)}" for name, value in self.options.items())
         return "_".join(["kgen", self.problem.label, self.mainloop, *tiling])
 
-    @property
-    def arch(self) -> str:
-        return self.problem.arch
+    # Its candidates.
 
-    def _schedule_fault(self, tokens: int) -> str | None:
-        if self.problem.schedule == "indices" and INDEXED_TOKENS % tokens:
+    @classmethod
+    def serves(cls, problem: Problem) -> bool:
+        return True
+
+    @classmethod
+    def candidates(cls, problem: Problem, m: int, alone: bool) -> Iterator[Spec]:
+        """Those worth a try at `m` tokens, faulty or not. `alone` says that no other mainloop serves."""
+        raise NotImplementedError
+
+    @classmethod
+    def fallbacks(cls, problem: Problem, m: int) -> Iterator[list[Spec]]:
+        """Ever smaller ones, for a problem that no mainloop has a sound candidate for."""
+        return iter(())
+
+    def fault(self) -> str | None:
+        """Why this specialization cannot be built, if it cannot."""
+        if self.problem.schedule == "indices" and INDEXED_TOKENS % self.tokens:
             return "its tiles could straddle two experts"
         return None
 
-    def _shared_room(self, resident: int) -> int:
-        return (SHARED_BYTES[self.arch] + RESERVED_SHARED_BYTES) // resident - RESERVED_SHARED_BYTES
+    def edge_ks(self, longest: int) -> dict[str, int]:
+        """By name, the values of K either side of its pipeline's length, for the sweeps."""
+        raise NotImplementedError
+
+    # Its cost.
+
+    def count(self, work: Work, resources: Counts, steps: Counts) -> None:
+        """Adds its own terms to those of select/cost.py."""
+        raise NotImplementedError
+
+    # Its launch.
+
+    @property
+    def takes_last_prologue(self) -> bool:
+        return False
+
+    @property
+    def takes_floats(self) -> bool:
+        """Whether it quantizes its own tokens."""
+        return self.takes_last_prologue and not self.problem.expands
+
+    def for_activations(self) -> Spec:
+        """Itself, or its twin that takes tokens which are quantized already."""
+        return self
+
+    def grid(self, m: int, sms: int) -> int:
+        raise NotImplementedError
+
+    def tensor_maps(self, describe: Describe, m: int) -> tuple[int, Maps | None]:
+        """The height of the tokens' short box, and what packs `maps` for a launch."""
+        return 0, None
+
+    def late_trigger(self, blocks: int, sms: int) -> bool:
+        """Whether the next kernel should start only once this one is past its PDL wait.
+
+        Or else each SM that this grid leaves empty would take several blocks of a later one, and delay it.
+        """
+        problem = self.problem
+        loads_early = not (problem.experts or problem.weights.borrowed)
+        tile_bytes = self.channels * problem.weight_row_bytes + self.tokens * problem.operand_row_bytes
+        busy = tile_bytes >= _LATE_TRIGGER_BYTES * self.split
+        return blocks < sms and loads_early and busy and self._crowdable(blocks, sms)
+
+    def _crowdable(self, blocks: int, sms: int) -> bool:
+        # `resident` allows a margin of registers, so a small block may fit twice all the same.
+        return self.resident > 1 or (self.threads <= 256 and 2 * blocks > sms)
+
+    def _shared_room(self, blocks_per_sm: int) -> int:
+        return (SHARED_BYTES[self.arch] + RESERVED_SHARED_BYTES) // blocks_per_sm - RESERVED_SHARED_BYTES
+
+
+def edges(least: int, step: int, pipeline: int) -> dict[str, int]:
+    """Less than one step past the least K, whole steps, and longer than the pipeline."""
+    return {"short": least + 37, "whole": least + 2 * step, "long": pipeline + 2 * step - 27}

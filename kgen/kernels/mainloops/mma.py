@@ -1,24 +1,31 @@
-"""The spec of the mma.sync mainloop."""
+"""The mma.sync mainloop."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
 from typing import ClassVar
 
 from kgen.common.forks import cached_property
-from kgen.formats import SEGMENT_BYTES, ceil_div, round_up
+from kgen.common.sizes import FLOAT_BYTES, ceil_div, round_up
+from kgen.formats.weights.lanes import SEGMENT_BYTES
 from kgen.jit.program import SHARED_BYTES
-from kgen.kernels.mainloops.base import RESERVED_SHARED_BYTES, SM_REGISTERS, GemmSpec
-from kgen.kernels.problem import FLOAT_BYTES
-from kgen.kernels.routing import most_token_tiles
+from kgen.kernels.mainloops.base import RESERVED_SHARED_BYTES, SM_REGISTERS, Spec, edges
+from kgen.kernels.mainloops.work import CYCLES, Counts, Work
+from kgen.kernels.problem import Problem
+from kgen.kernels.routing import busiest, most_token_tiles
 
 BY_BLOCK, BY_WARP = 1, 2  # values of `fused`
 _MOST_REGISTERS = 248
+_FEW_TOKEN_WARPS = ((1, 4), (1, 8), (1, 16), (2, 2), (2, 4), (2, 8), (3, 4), (4, 2), (4, 4), (7, 2))  # N by K
+_MANY_TOKEN_WARPS = ((4, 1), (4, 2), (8, 1))
+_MOST_FUSED_TOKENS = {"expand": 16, "quantize": 4}  # each block repeats the prologue's work
 
 
 @dataclass(frozen=True)
-class MmaSpec(GemmSpec):
-    """mma.sync, with weights streamed through registers. templates/mma.cu explains the options."""
+class MmaSpec(Spec):
+    """mma.sync, with weights streamed through registers. templates/mainloops/mma.cu explains the options."""
 
     tokens: int
     row_tiles: int
@@ -30,7 +37,6 @@ class MmaSpec(GemmSpec):
     mainloop: ClassVar = "mma"
     template: ClassVar = "mainloops/mma.cu"
     ptx: ClassVar = ("mma",)
-    maps: ClassVar = False
     cluster: ClassVar = 1
     split: ClassVar = 1
     staging: ClassVar = 0
@@ -64,9 +70,9 @@ class MmaSpec(GemmSpec):
 
     @property
     def token_producer(self) -> str:
-        """A file of templates/tokens."""
-        preparation = self.problem.preparation
-        return ("copy", str(preparation), "expand_own" if preparation else "own")[self.fused]
+        """A file of templates/mainloops/mma."""
+        prologue = self.problem.last_prologue
+        return ("copy", str(prologue), "expand_own" if prologue else "own")[self.fused]
 
     @property
     def expand_depth(self) -> int:
@@ -75,19 +81,19 @@ class MmaSpec(GemmSpec):
     @cached_property
     def stages(self) -> int:
         """All of K at once if two blocks still fit on an SM, and otherwise a ring."""
-        one_lap = self.problem.blocks <= self.depth * self.warps_k
-        if self.fused or one_lap or self._shared_bytes(1) <= min(self._shared_room(2), 80 << 10):
+        one_iteration = self.problem.blocks <= self.depth * self.warps_k
+        if self.fused or one_iteration or self._shared_bytes(1) <= min(self._shared_room(2), 80 << 10):
             return 1
         return 3 if self._shared_bytes(3) <= self._shared_room(2) else 2
 
     def _shared_bytes(self, stages: int) -> int:
         problem = self.problem
         blocks = problem.blocks if stages == 1 else self.depth * self.warps_k
-        operands = stages * (self.staged * blocks * problem.scheme.fields * SEGMENT_BYTES + 64)
-        sums = 4 * self.warps_k * (self.channels + 4)
+        operands = stages * (self.staged * blocks * problem.weights.fields * SEGMENT_BYTES + 64)
+        accumulators = 4 * self.warps_k * (self.channels + 4)
         scales = 4 * (problem.groups if problem.tokens_grouped else 1)
-        fixed = self.threads // 8 + 16 + problem.schedule_bytes + problem.scheme.decoder_bytes
-        return self.tokens * (operands + sums + scales) + fixed
+        fixed = self.threads // 8 + 16 + problem.schedule_bytes + problem.weights.decoder_bytes
+        return self.tokens * (operands + accumulators + scales) + fixed
 
     @property
     def shared_bytes(self) -> int:
@@ -97,29 +103,28 @@ class MmaSpec(GemmSpec):
     def registers(self) -> int:
         """What a thread needs so as not to spill, with a margin."""
         problem, octets = self.problem, ceil_div(self.tokens, 8)
-        runs = ceil_div(problem.scheme.block_k, problem.group_k) if problem.group_k else 0
-        row_words = problem.scheme.block_bytes // 16 + runs * problem.group_bytes // 4
+        runs = ceil_div(problem.weights.block_k, problem.group_k) if problem.group_k else 0
+        row_words = problem.weights.block_bytes // 16 + runs * problem.weights.group_bytes // 4
         # ptxas starts to decode a whole block at once, so that it can reload its registers sooner.
-        started = 2.5 if problem.scheme.decoder == "codebook" else 0.75 if problem.group_k else 0
-        gathering = {"bytes": self.depth + 3, "bitnet": 2}.get(problem.storage, 0)  # narrow loads' addresses
-        ring = int((self.depth + started + gathering) * 2 * self.row_tiles * row_words)
-        sums = 4 * self.row_tiles * octets * (2 if problem.group_k else 1)
+        rounds = self.depth + problem.weights.decoded_ahead + problem.weights.loading_rounds(self.depth)
+        ring = int(rounds * 2 * self.row_tiles * row_words)
+        accumulators = 4 * self.row_tiles * octets * (2 if problem.group_k else 1)
         working = (12 if problem.group_k else 7) * (octets + self.row_tiles) + 12 * (octets // 2)
-        base = 24 + 10 * (problem.scheme.bits < 4) + 20 * (problem.k % 128 != 0)  # the last for tail guards
+        base = 24 + 10 * (problem.weights.bits < 4) + 20 * (problem.k % 128 != 0)  # the last for tail guards
         base += 12 * bool(problem.experts)  # an expert's addresses are not constants
         if self.arch == "sm_100" and problem.operand == "e4m3":  # ptxas widens the operands to 16 bits
             working += 8 * self.row_tiles
         working += 8 * (problem.tokens_grouped and octets > 2)  # the tokens' scales
-        if problem.format.scheme == "w8a8" and octets > 2:  # with nothing to decode, ptxas reads far ahead
+        if not (problem.weights.decodes or problem.group_k) and octets > 2:  # ptxas then reads far ahead
             working += 25 * self.depth
         if not self.staged:
-            ring += 8 + (4 * self.depth + 10) * octets if problem.preparation else 14 * octets
-        if problem.scheme.bits == 3:  # its many scales to a block are all unpacked at once
+            ring += 8 + (4 * self.depth + 10) * octets if problem.last_prologue else 14 * octets
+        if problem.weights.fields > 8:  # its many scales to a block are all unpacked at once
             ring += 2 * self.row_tiles * runs + 8 * (self.arch == "sm_100")
         short = problem.blocks <= 2 * self.warps_k  # with hardly a loop, ptxas overlaps the blocks further
-        if short and (problem.group_k or (problem.borrowed and octets > 2)):
+        if short and (problem.group_k or (problem.weights.borrowed and octets > 2)):
             working += 4 * octets
-        total = base + ring + max(sums + working, 26 * (self.fused == BY_BLOCK))
+        total = base + ring + max(accumulators + working, 26 * (self.fused == BY_BLOCK))
         smallest = octets == self.row_tiles == self.depth == 1  # fits in every format, if with no margin
         return min(total, _MOST_REGISTERS) if smallest else total
 
@@ -133,7 +138,6 @@ class MmaSpec(GemmSpec):
         return min(min(warps, 48) // (self.threads // 32), by_memory, 8)
 
     def fault(self) -> str | None:
-        """Why this specialization cannot be built, if it cannot."""
         problem = self.problem
         if min(self.tokens, self.row_tiles, self.warps_n, self.warps_k, self.depth) < 1:
             return "its sizes must be positive"
@@ -141,14 +145,94 @@ class MmaSpec(GemmSpec):
             return "its threads must be a multiple of its channels, at least its tokens and at most 1024"
         if self.fused not in (0, BY_BLOCK, BY_WARP):
             return "it is fused by block, by warp or not at all"
-        if self.fused == BY_WARP and problem.preparation == "quantize":
+        if self.fused == BY_WARP and self.takes_floats:
             return "a warp cannot find a token's scale alone"
-        if self.fused == BY_BLOCK and problem.preparation is None:
-            return f"{problem.format.scheme} has no preparation to fuse"
+        if self.fused == BY_BLOCK and problem.last_prologue is None:
+            return f"{problem.format.scheme} has no prologue to fuse"
         if self.fused == BY_WARP and problem.operand_row_bytes % 16:
             return "a warp loads its own tokens only in whole chunks of 16 bytes"
-        if self.fused and problem.preparation == "quantize" and self.threads // 32 % self.tokens:
+        if self.fused and self.takes_floats and self.threads // 32 % self.tokens:
             return "each token that it quantizes needs whole warps"
         if self.registers > _MOST_REGISTERS or self.resident < 1:
             return "it needs more registers or shared memory than an SM has"
-        return self._schedule_fault(self.tokens)
+        return super().fault()
+
+    @classmethod
+    def candidates(cls, problem: Problem, m: int, alone: bool) -> Iterator[Spec]:
+        tokens = busiest(problem, m)
+        return _candidates(problem, tokens) if alone or tokens <= 32 else iter(())
+
+    @classmethod
+    def fallbacks(cls, problem: Problem, m: int) -> Iterator[list[Spec]]:
+        """Many scales to a block, or a very long K, can leave no room for a tall tile."""
+        return (
+            [*_candidates(problem, fewer)] for fewer in (32, 16, 8, 4, 2, 1) if fewer < busiest(problem, m)
+        )
+
+    def edge_ks(self, longest: int) -> dict[str, int]:
+        """It holds all of its tokens' K at once unless that is too much, so its ring needs a K of its own."""
+        step = self.problem.weights.block_k
+        pipeline = self.depth * self.warps_k * step
+        for k in range(3 * pipeline + step + 5, longest, pipeline):
+            if replace(self, layer=replace(self.problem, k=k)).stages > 1:
+                return edges(0, step, pipeline) | {"ring": k}
+        return edges(0, step, pipeline)
+
+    def count(self, work: Work, resources: Counts, steps: Counts) -> None:
+        rows, waves, share, busy = work.rows, work.waves, work.share, work.decode + work.tensor
+        problem = self.problem
+        rounds = ceil_div(problem.blocks, self.warps_k)
+        iterations = ceil_div(rounds, self.depth)
+        one_warp = busy * 4 / self.warps_n * rounds / problem.blocks
+        resources["latency"] = waves * iterations * 0.6
+        resources["one_warp"] = waves * one_warp
+        shared_reads = (
+            share * self.warps_n * problem.blocks * problem.weights.fields * max(rows, 4) / 2 / CYCLES
+        )
+        resources["shared_reads"] = shared_reads
+        resources["widening"] = share * busy * (problem.operand == "e4m3")  # Hopper's mma.sync has no FP8
+        steps["routing"] = waves * bool(problem.experts)
+        steps["iterations"] = waves * (iterations - 1) * 0.1
+        steps["ring_barriers"] = waves * iterations * 0.1 * (self.stages > 1)
+        steps["serial_work"] = waves * one_warp
+        steps["token_wait"] = (
+            waves * rows * problem.operand_row_bytes / 80e3 * (self.stages == 1 and self.staged)
+        )
+        fused = self.fused if problem.last_prologue else 0
+        steps["own_tokens"] = shared_reads * (self.fused and not fused)
+        steps["fused"] = waves * bool(fused) * (0.3 + rows * problem.k / self.threads / 100)
+        steps["fused_work"] = share * (0, rows, max(rows, 8))[fused] * problem.k / 3e4
+        steps["reduction"] = share * rows * self.channels * self.warps_k / 2e4
+
+    @property
+    def takes_last_prologue(self) -> bool:
+        return bool(self.fused and self.problem.last_prologue)
+
+    def for_activations(self) -> Spec:
+        return replace(self, fused=0) if self.takes_floats else self
+
+    def _crowdable(self, blocks: int, sms: int) -> bool:
+        # A narrow layer's few large blocks take up to a quarter longer with an early trigger.
+        sparse = self.threads > 256 and not self.fused and 2 * blocks < sms
+        return sparse or super()._crowdable(blocks, sms)
+
+
+def _candidates(problem: Problem, m: int) -> Iterator[Spec]:
+    heights = [next(tokens for tokens in (1, 2, 4, 8, 16, 32) if tokens >= m)] if m <= 32 else [32, 64]
+    stacks = product((1, 2), _FEW_TOKEN_WARPS) if m <= 32 else product((1, 2, 4), _MANY_TOKEN_WARPS)
+    for tokens, (row_tiles, (warps_n, warps_k)) in product(heights, stacks):
+        if warps_k > max(2, problem.blocks) or row_tiles * warps_n > 16:
+            continue
+        rounds = ceil_div(problem.blocks, warps_k)
+        depths = sorted({min(depth, rounds) for depth in (1, 2, 4, 8 if rounds <= 8 else 4)})
+        for depth, fused in product(depths, _fusions(problem, tokens, warps_n)):
+            yield MmaSpec(problem, tokens, row_tiles, warps_n, warps_k, depth, fused)
+
+
+def _fusions(problem: Problem, tokens: int, warps_n: int) -> list[int]:
+    by_block = tokens <= _MOST_FUSED_TOKENS.get(problem.last_prologue or "", 0)
+    if problem.last_prologue:
+        by_warp = problem.expands and by_block and warps_n == 1
+    else:
+        by_warp = 1 < tokens <= 8 and warps_n <= 2
+    return [0, *[BY_BLOCK] * by_block, *[BY_WARP] * by_warp]

@@ -1,35 +1,47 @@
-"""The specs of the two Hopper mainloops."""
+"""The frame that the two Hopper mainloops share."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
+from itertools import product
 from math import gcd
 from typing import ClassVar
 
 from kgen.common.forks import cached_property
-from kgen.formats import FP8_BLOCK, ceil_div, round_up
-from kgen.jit.program import HOPPER
-from kgen.kernels.mainloops.base import SM_REGISTERS, GemmSpec
-from kgen.kernels.problem import FLOAT_BYTES, Problem
-from kgen.kernels.routing import most_token_tiles
+from kgen.common.sizes import FLOAT_BYTES, ceil_div
+from kgen.jit.program import HOPPER, TYPICAL_SMS
+from kgen.jit.structs import Field, Struct
+from kgen.kernels.mainloops.base import SM_REGISTERS, Describe, Maps, Spec, edges
+from kgen.kernels.mainloops.work import CYCLES, Counts, Work
+from kgen.kernels.problem import INDEXED_TOKENS, Problem
+from kgen.kernels.routing import busiest, likely_token_tiles, most_token_tiles
+
+_SPLITS = (2, 3, 4, 6, 7)
 
 
 @dataclass(frozen=True)
-class _Wgmma(GemmSpec):
-    """What the Hopper mainloops share. templates/wgmma.cu explains the options."""
+class WgmmaSpec(Spec):
+    """What the Hopper mainloops share. templates/mainloops/wgmma.cu explains the options."""
 
     warpgroups: int
     row_tiles: int
     columns: int
-    split: int = 1
-    pair: int = 1
+    split: int = 1  # split-K
+    pair: int = 1  # multicast
     blocks: int = 1
-    resident: int = 1  # blocks on an SM
+    resident: int = 1  # blocks per SM
     staging: int = 0
 
     template: ClassVar = "mainloops/wgmma.cu"
     ptx: ClassVar = ("hopper",)
-    maps: ClassVar = True
+    maps: ClassVar = Struct(
+        "TensorMaps",
+        Field("TensorMap", "weight_maps", "an operand's whole box, and then its short one", length=2),
+        Field("TensorMap", "token_maps", length=2),
+        Field("TensorMap", "out_map"),
+    )
     fused: ClassVar = False
     decodes: ClassVar[bool]
 
@@ -75,7 +87,7 @@ class _Wgmma(GemmSpec):
 
     @property
     def box_bytes(self) -> int:
-        return gcd(self.blocks * self.problem.scheme.block_bytes, 128)
+        return gcd(self.blocks * self.problem.weights.block_bytes, 128)
 
     @property
     def piece_columns(self) -> int:
@@ -101,7 +113,7 @@ class _Wgmma(GemmSpec):
     def stage_groups(self) -> int:
         problem = self.problem
         return (
-            ceil_div(self.blocks * problem.scheme.block_k, problem.group_k) if problem.scheme.grouped else 0
+            ceil_div(self.blocks * problem.weights.block_k, problem.group_k) if problem.weights.grouped else 0
         )
 
     @property
@@ -110,11 +122,11 @@ class _Wgmma(GemmSpec):
 
     @property
     def step_atoms(self) -> int:
-        return self.blocks * self.problem.scheme.fields // 2
+        return self.blocks * self.problem.weights.fields // 2
 
     @cached_property
     def stage_atoms(self) -> int:
-        """Few tokens go in deeper stages, to save barriers. Past two slabs, ptxas serializes the wgmmas."""
+        """Few tokens go in deeper stages, to save barriers. Past two atoms, ptxas serializes the wgmmas."""
         return gcd(self.step_atoms, 2 if self.tokens <= 32 else 1)
 
     @property
@@ -122,7 +134,7 @@ class _Wgmma(GemmSpec):
         problem = self.problem
         return (
             self.channels
-            * (self.blocks * problem.scheme.block_bytes + self.stage_groups * problem.group_bytes)
+            * (self.blocks * problem.weights.block_bytes + self.stage_groups * problem.weights.group_bytes)
             + 16
         )
 
@@ -137,7 +149,7 @@ class _Wgmma(GemmSpec):
             + 4 * self.tokens
             + 8 * self.channels
             + self.problem.schedule_bytes
-            + self.problem.scheme.decoder_bytes
+            + self.problem.weights.decoder_bytes
             + 112
         )
 
@@ -207,10 +219,9 @@ class _Wgmma(GemmSpec):
         raise NotImplementedError
 
     def fault(self) -> str | None:
-        """Why this specialization cannot be built, if it cannot."""
         problem = self.problem
-        if not serves_wgmma(problem):
-            return "wgmma needs sm_90a, and weights and scales in a layout that it can copy"
+        if not self.serves(problem):
+            return f"{self.mainloop} does not serve this format, or this is not sm_90a"
         if min(self.warpgroups, self.row_tiles, self.columns, self.cluster, self.blocks, self.resident) < 1:
             return "its sizes must be positive"
         if self.columns % (16 if problem.operand == "i8" and self.columns > 32 else 8):
@@ -225,7 +236,7 @@ class _Wgmma(GemmSpec):
             return "a cluster is a pair, or up to 8 blocks with a step of K each"
         if self.tokens % (8 * self.pair):
             return "each block of a pair must fetch whole groups of 8 tokens"
-        if self.staging and not (can_stage(problem) and self.split == 1 and self.piece_columns >= 16):
+        if self.staging and not (self._can_stage and self.split == 1 and self.piece_columns >= 16):
             return "only whole pieces of 16-bit output can be staged"
         if not 0 <= self.staging <= self.pieces:
             return "its staging is out of range"
@@ -233,97 +244,107 @@ class _Wgmma(GemmSpec):
             return "it needs more registers or shared memory than an SM has"
         if self.columns // 2 + 32 > self.launch_registers:
             return "ptxas wants one wgmma to fit the registers that a thread is launched with"
-        if self.split > 1 and not self._sums_fit():
-            return "its rings are too small to hold its sums for the cluster"
-        return self._schedule_fault(self.tokens)
-
-    def _sums_fit(self) -> bool:
-        sums = 4 * self.tokens * (self.channels + 8)
-        weights = self.weight_stages * self.channels * self.blocks * self.problem.scheme.block_bytes
-        return sums <= weights + self.token_stages * self.stage_atoms * self.tokens * 128
-
-
-@dataclass(frozen=True)
-class WgmmaRsSpec(_Wgmma):
-    """wgmma with weights decoded in registers."""
-
-    mainloop: ClassVar = "wgmma_rs"
-    decodes: ClassVar = True
-
-    @property
-    def batch_fields(self) -> int:
-        long_enough = self.row_tiles * self.columns * self.resident >= 128  # two blocks cover for each other
-        return 1 if long_enough or self.step_atoms % 2 else 2
-
-    @property
-    def registers(self) -> int:
-        tile = self.columns // 2 + 16 * self.batch_fields + self.problem.scheme.block_bytes // 8
-        # Experts of 8-bit weights with 8-byte groups spill without a wider margin.
-        crowded = self.problem.ragged and self.problem.scheme.bits == 8 and self.problem.group_bytes >= 8
-        return 32 + self.row_tiles * (tile + 2 * self.problem.group_bytes) + 8 * crowded
-
-    def fault(self) -> str | None:
-        if self.problem.scheme.decoder == "bytes":
-            return "weights that need no decoding belong to the shared-memory mainloop"
+        if self.split > 1 and not self._partials_fit():
+            return "its rings are too small to hold its partials for the cluster"
         return super().fault()
 
-
-@dataclass(frozen=True)
-class WgmmaSsSpec(_Wgmma):
-    """wgmma with both operands in shared memory."""
-
-    mainloop: ClassVar = "wgmma_ss"
-    decodes: ClassVar = False
+    def _partials_fit(self) -> bool:
+        partials = 4 * self.tokens * (self.channels + 8)
+        weights = self.weight_stages * self.channels * self.blocks * self.problem.weights.block_bytes
+        return partials <= weights + self.token_stages * self.stage_atoms * self.tokens * 128
 
     @property
-    def run_columns(self) -> int:
-        return gcd(self.columns, FP8_BLOCK)
+    def _can_stage(self) -> bool:
+        return FLOAT_BYTES[self.problem.out_dtype] == 2
 
-    @cached_property
-    def _stages(self) -> tuple[int, int]:
-        """Both operands share one ring."""
-        spare = self._spare_bytes // (self._weight_stage_bytes + self._token_stage_bytes)
-        stages = max(2, min(2 + spare, 24, ceil_div(self.steps, self.split) if self.split > 1 else 24))
-        return stages, stages
+    @classmethod
+    def serves(cls, problem: Problem) -> bool:
+        return problem.arch == HOPPER and problem.weights.tma_ready and problem.weights.decodes == cls.decodes
 
-    @property
-    def step_scales(self) -> int:
-        return round_up(self.tokens + 4 + self.columns // self.run_columns, 4) if self.problem.group_k else 0
+    @classmethod
+    def tiles(cls, problem: Problem, tokens: int) -> Iterator[WgmmaSpec]:
+        """The shapes of tile for this many tokens of one expert."""
+        raise NotImplementedError
 
-    @property
-    def registers(self) -> int:
-        sums = 28 + self.row_tiles * self.columns // 2
-        if not self.problem.group_k:
-            # The epilogue scales a piece at a time, and may carry it out in several narrow units.
-            return (
-                sums + 8 * (self.piece_columns == 64) + 8 * (self.problem.ragged and self.problem.n % 8 > 0)
-            )
-        runs = self.columns // self.run_columns
-        return sums + self.columns // 2 + 3 * runs + 4 * self.problem.ragged
+    @classmethod
+    def candidates(cls, problem: Problem, m: int, alone: bool) -> Iterator[Spec]:
+        return (spec for tile in cls.tiles(problem, busiest(problem, m)) for spec in tile._schedules(m))
 
-    @property
-    def _producers_spill(self) -> bool:
-        """Looking up experts' tiles beside FP8 scales takes the most registers that producers ever need."""
+    def _schedules(self, m: int) -> Iterator[Spec]:
+        """The ways to spread one shape of tile over the card."""
+        problem, sms = self.problem, TYPICAL_SMS[HOPPER]
+        tiles = likely_token_tiles(problem, m, self.tokens) * ceil_div(problem.n, self.channels)
+        stageable = self._can_stage and self.piece_columns >= 16
+        # Staging in rounds leaves more shared memory to the rings, which only wide tiles are short of.
+        rounds = (1,) if self.columns <= 64 else (1, 2) if self.decodes else (1, 2, 4)
+        stagings = sorted({ceil_div(self.pieces, count) for count in rounds}) if stageable else [0]
+        clusters = [(1, 1, staging) for staging in stagings]
+        clusters += [(1, 2, staging) for staging in stagings if self.tokens >= 128 and m > 128]
+        clusters += [(split, 1, 0) for split in _SPLITS if tiles * split <= 2 * sms]
+        tile = partial(type(self), problem, self.warpgroups, self.row_tiles, self.columns, blocks=self.blocks)
+        for (split, pair, staging), resident in product(clusters, (1, 2)):
+            yield tile(split=split, pair=pair, resident=resident, staging=staging)
+
+    def edge_ks(self, longest: int) -> dict[str, int]:
+        step = self.blocks * self.problem.weights.block_k
+        return edges((self.split - 1) * step, step, self.split * self.weight_stages * step)
+
+    def count(self, work: Work, resources: Counts, steps: Counts) -> None:
+        rows, blocks, sms, waves, share, decode, tensor = work
         problem = self.problem
-        if not (problem.ragged and problem.group_k):
-            return False
-        by_channel, paired = problem.format.weight_scale != "block", self.pair > 1
-        if by_channel and paired and self.steps == 1:
-            return self.producer_registers <= 40
-        return (by_channel or paired) and self.producer_registers < 40
+        own_steps = ceil_div(self.steps, self.split)
+        atoms = own_steps * self.step_atoms
+        instructions = 4 * atoms * self.row_tiles  # wgmmas that one warpgroup issues
+        tile = self.rows * self.columns / 16384
+        stored = tile * rows / self.tokens
+        promoted = problem.weights.promoted and not self.decodes
+        resources["latency"] = waves * own_steps / (self.weight_stages - 1) * 0.8
+        resources["token_latency"] = waves * atoms / self.stage_atoms / (self.token_stages - 1) * 0.5
+        resources["issue"] = share * instructions * self.warpgroups * 24 / CYCLES
+        resources["one_warpgroup"] = waves * (
+            instructions * 24 / CYCLES + (decode + tensor * promoted) / self.warpgroups
+        )
+        steps["barriers"] = waves * own_steps * 20 / CYCLES
+        steps["iterations"] = share * own_steps / self.weight_stages * 0.1
+        steps["serial_work"] = waves * (decode + tensor) / self.warpgroups
+        steps["promotion"] = share * promoted * (tensor + atoms * self.row_tiles * 64 / CYCLES) / 10
+        steps["staged_output"] = share * tile * bool(self.staging)
+        steps["narrow_pieces"] = share * tile * bool(self.staging) * 16 / self.piece_columns
+        steps["slow_stores"] = share * stored * (self.split == 1 and (not self.staging or problem.n % 2))
+        steps["gathered_output"] = share * stored * (self.split > 1)
+        steps["staging"] = float(bool(self.staging))
+        steps["split"] = waves * (self.split > 1) * 0.5
+        steps["wide_split"] = waves * (self.split - 1) * 0.1
+        steps["pair"] = (self.pair - 1) * 0.3
+        # A grid that fits the card once may still land two blocks on an SM.
+        steps["shared_steps"] = own_steps * 0.02 * (self.resident > 1 and blocks <= sms)
 
-    def fault(self) -> str | None:
-        if self.problem.scheme.decoder != "bytes" or self.blocks != 1:
-            return "it takes weights that need no decoding, one block to a step"
-        if self._producers_spill:
-            return "it leaves its producers too few registers"
-        return super().fault()
+    def tensor_maps(self, describe: Describe, m: int) -> tuple[int, Maps | None]:
+        """Each operand has a whole box, and a short one for the tile at its edge."""
+        problem, share, pack = self.problem, self.tokens // self.pair, self.maps.pack
+        short_tokens = busiest(problem, m) % share  # an expert whose last tile is taller takes the whole box
+        weights = problem.n * (problem.experts or 1), problem.weight_row_bytes, problem.weight_row_bytes
+        channels, short_channels, box_bytes = self.channels, problem.n % self.channels, self.box_bytes
+        token_bytes, out_bytes, mapped = problem.operand_row_bytes, 2 * problem.n, self.out_mapped
+        piece = (self.piece_columns, 128) if self.decodes else (64, 2 * self.piece_columns)
+
+        def maps(w: int, x: int, pitch: int, out: int, out_pitch: int) -> bytes:
+            return pack(
+                describe(w, *weights, channels, box_bytes),
+                describe(w, *weights, short_channels, box_bytes) if short_channels else b"",
+                describe(x, m, token_bytes, pitch, share, 128),
+                describe(x, m, token_bytes, pitch, short_tokens, 128) if short_tokens else b"",
+                describe(out, m, out_bytes, 2 * out_pitch, *piece) if mapped else b"",
+            )
+
+        return short_tokens, maps
 
 
-def serves_wgmma(problem: Problem) -> bool:
-    plain = problem.storage in ("packed", "rows") and problem.scale_rows == FP8_BLOCK and not problem.exact
-    return problem.arch == HOPPER and plain
-
-
-def can_stage(problem: Problem) -> bool:
-    return FLOAT_BYTES[problem.out_dtype] == 2
+def token_tiles(problem: Problem, sizes: tuple[int, ...], m: int) -> list[int]:
+    """The sizes that cover `m` most tightly with each sensible number of tiles."""
+    if problem.schedule == "indices":
+        sizes = tuple(size for size in sizes if INDEXED_TOKENS % size == 0)
+    counts = range(ceil_div(m, sizes[-1]), max(1, ceil_div(m, 64 if m <= 512 else 128)) + 1)
+    if m > 8 * sizes[-1]:  # with this many tiles the last one matters little
+        return [size for size in sizes if size >= 128]
+    return sorted({next(size for size in sizes if size * count >= m) for count in counts})

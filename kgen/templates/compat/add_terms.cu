@@ -1,12 +1,7 @@
 {% include "prelude.cuh" %}
 
 // Adds each token's products into the caller's float32 output, the smallest term first.
-struct Params {
-  const float* products;  // [tokens][terms][n]
-  float* out;
-  i64 token_stride, channel_stride;
-  int n, terms;
-};
+{{ spec.params.declaration }}
 
 extern "C" __global__ void __launch_bounds__(THREADS) {{ spec.name }}(const __grid_constant__ Params p) {
   const i64 token = blockIdx.x;

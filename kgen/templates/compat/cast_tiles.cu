@@ -11,13 +11,7 @@ constexpr int TILE = 128, ACROSS = TILE / 8, DOWN = THREADS / ACROSS, DEPTH = TI
 
 {% include "prologues/quantize.cuh" %}
 
-struct Params {
-  const u8* x;
-  i64 x_pitch;
-  u8* out;
-  float* scales;
-  i64 rows;
-};
+{{ spec.params.declaration }}
 
 extern "C" __global__ void __launch_bounds__(THREADS) {{ spec.name }}(const __grid_constant__ Params p) {
   auto& by_warp = shared<float[WARPS][8][ACROSS]>();

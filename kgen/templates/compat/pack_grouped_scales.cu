@@ -4,13 +4,7 @@
 // in groups of uneven size, and each group starts a new word. blockIdx.x is the row of words.
 constexpr int SCALE_K = 128, PER_THREAD = 4;
 
-struct Params {
-  const u32* scales;
-  i64 row_stride, column_stride;
-  const int* ks;  // each group's K
-  u32* out;
-  int groups, rows, columns, ks_stride;
-};
+{{ spec.params.declaration }}
 
 struct Rows { int first, count; };
 

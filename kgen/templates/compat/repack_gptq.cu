@@ -10,18 +10,11 @@ constexpr int PER_WORD = 16 / BITS, SEGMENTS = FIELDS / PER_WORD;
 constexpr u32 MASK = (1 << BITS) - 1;
 
 struct Matrix {
-  const u32* data;
-  i64 row_stride, column_stride;
+{{ spec.matrix.members }}
   DEVICE u32 operator()(int row, int column) const { return data[row * row_stride + column * column_stride]; }
 };
 
-struct Params {
-  Matrix codes, scales, zeros;
-  Chunk* packed;
-  u64* groups;
-  int n, code_rows, blocks;
-  int group_count, repeats;  // each of GPTQ's groups makes `repeats` of kgen's
-};
+{{ spec.params.declaration }}
 
 // COUNT bits of a stream of words, from `bit` on, with higher ones left in. `bit` is a multiple of COUNT.
 template <int COUNT, class Words> DEVICE u64 bits_at(int bit, Words word) {

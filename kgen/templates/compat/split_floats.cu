@@ -1,12 +1,7 @@
 {% include "prelude.cuh" %}
 
 // Writes each float32 token as three bfloat16 tokens whose sum it is: three mantissas of 8 bits hold all 24.
-struct Params {
-  const float* x;
-  i64 token_stride, k_stride;
-  u16* terms;  // [tokens][3][pitch], with zeros past k
-  int k, pitch;
-};
+{{ spec.params.declaration }}
 
 extern "C" __global__ void __launch_bounds__(THREADS) {{ spec.name }}(const __grid_constant__ Params p) {
   const i64 token = blockIdx.x;

@@ -8,12 +8,7 @@ constexpr bool STAGED = {{ spec.staged }};  // the input runs along columns, so 
 constexpr int TILE_ROWS = 32, TILE_COLUMNS = 64, WARPS = THREADS / 32;
 constexpr int PER_WORD = PACKED ? 4 : 1, PER_THREAD = TILE_COLUMNS / WARPS;
 
-struct Params {
-  const u32* scales;
-  i64 batch_stride, row_stride, column_stride;
-  u32* out;  // [batch][words][pitch]
-  int rows, columns, pitch, row_tiles;
-};
+{{ spec.params.declaration }}
 
 extern "C" __global__ void __launch_bounds__(THREADS) {{ spec.name }}(const __grid_constant__ Params p) {
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;

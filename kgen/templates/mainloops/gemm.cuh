@@ -6,20 +6,20 @@
 constexpr int N = {{ problem.n }};
 constexpr int K = {{ problem.k }};
 constexpr int EXPERTS = {{ problem.experts }};
-constexpr int BITS = {{ scheme.bits }};
-constexpr int BLOCK_K = {{ scheme.block_k }};
+constexpr int BITS = {{ weights.bits }};
+constexpr int BLOCK_K = {{ weights.block_k }};
 constexpr int BLOCKS = ceil_div(K, BLOCK_K);
 constexpr int BLOCK_BYTES = BLOCK_K * BITS / 8;
 constexpr int SEGMENTS = BLOCK_BYTES / 64;
-constexpr int FIELDS = {{ scheme.fields }};
+constexpr int FIELDS = {{ weights.fields }};
 constexpr int FIELD_K = BLOCK_K / FIELDS;
 constexpr int WEIGHT_ROW_BYTES = {{ problem.weight_row_bytes }};
 constexpr int TOKEN_ROW_BYTES = {{ problem.operand_row_bytes }};
 constexpr bool WEIGHTS_ALIGNED = {{ problem.weights_aligned }};
-constexpr bool BORROWED = {{ problem.borrowed }};  // the kernel ahead may still be writing the weights
+constexpr bool BORROWED = {{ weights.borrowed }};  // the kernel ahead may still be writing the weights
 
 constexpr int GROUP_K = {{ problem.group_k }};  // weights that share a Group; 0 where the epilogue scales alone
-constexpr bool PROMOTED = {{ problem.promoted }};  // a group's MMA result needs scaling, unless its operands have been
+constexpr bool PROMOTED = {{ weights.promoted }};  // a group's MMA result needs scaling, unless its operands have been
 constexpr int GROUPS = {{ problem.groups }};
 constexpr int GROUP_PITCH = ceil_div(N, 4) * 4;  // a weight row's own are stored as [GROUPS][GROUP_PITCH]
 constexpr bool TOKENS_SCALED = {{ problem.tokens_scaled }};  // by one scale a token, in the epilogue
@@ -29,44 +29,30 @@ constexpr int TOKENS = {{ spec.tokens }};  // a block's tile
 constexpr int CHANNELS = {{ spec.channels }};
 constexpr int CLUSTER_CHANNELS = {{ spec.cluster_channels }};  // those of blocks that share their tokens
 
-constexpr int DECODER_BYTES = {{ scheme.decoder_bytes }};  // its own, at the start of shared memory
+constexpr int DECODER_BYTES = {{ weights.decoder_bytes }};  // its own, at the start of shared memory
 constexpr int DECODING_THREADS = {{ spec.decoding_threads }};  // the first of the block, which each make a Decoder
 
 using Operand = {{ problem.operand }};
-using Accumulator = {{ problem.sum }};
+using MmaResult = {{ problem.mma_result }};
+using Accumulator = {{ problem.accumulator }};
 using Out = {{ problem.out_dtype }};
 using Half = {{ "f16" if problem.out_dtype == "f16" else "bf16" }};  // Out, where that has 16 bits
+
+static_assert(BLOCK_BYTES % 64 == 0 && BLOCK_K * sizeof(Operand) == 64 * FIELDS && FIELDS % 2 == 0,
+              "a block must be whole segments, and decode to whole swizzle atoms");
+static_assert(GROUP_K % FIELD_K == 0 && (GROUP_K % BLOCK_K == 0 || BLOCK_K % larger(GROUP_K, 1) == 0),
+              "a group must be whole fields, and either divide a block or be whole blocks");
+static_assert(!TOKENS_GROUPED || (PROMOTED && GROUP_K == {{ activations.group_k }}),
+              "the tokens' scales must change where the weights' do");
+static_assert(N == {{ problem.epilogue.out_channels(problem.n) }}, "the store paths write an output for each weight row");
 
 {% include "chunks.cuh" %}
 
 {% include "strided.cuh" %}
 
-struct Weights {
-  const u8* codes;
-  const u8* groups;
-  Strided scales;
-  const i8* codebook;
-  const i8* token_codebook;
-  const float* steps;  // the values of one unit of each codebook,
-  float step;          // or their product
-};
+{{ params.WEIGHTS.declaration }}
 
-struct alignas(64) Params {
-{% if spec.maps %}
-  TensorMap weight_maps[2], token_maps[2], out_map;  // an operand's whole box, and then its short one
-{% endif %}
-  Weights w;
-  const u8* x;
-  i64 x_pitch;
-  Strided token_scales;
-  Strided bias;
-  Out* out;
-  i64 out_pitch;
-  const int* routes;  // the schedule's
-  int m;
-  int short_tokens;  // the height of the tokens' short box
-  bool late_trigger;  // the next kernel may start only once this one is past its PDL wait
-};
+{{ spec.params.declaration }}
 
 // The group at `k` from the start of a block. Padding past K takes the last one's scales.
 DEVICE u32 group_at(u32 block, u32 k) {
@@ -77,9 +63,12 @@ DEVICE u32 group_at(u32 block, u32 k) {
 // What a Group holds for the first or the second 32 bytes of a field, if a scale rule tells them apart.
 template <class AnyGroup> DEVICE AnyGroup in_half(AnyGroup group, int) { return group; }
 
-{% include "formats/scales/" ~ problem.scale_rule ~ ".cuh" %}
+{% include weights.scale_rule | string %}
+static_assert(GROUP_K == 0 || sizeof(Group) == {{ weights.group_bytes }}, "as the format packs it");
 
-{% include "formats/decoders/" ~ scheme.decoder ~ ".cuh" %}
+{% include weights.decoder | string %}
+
+{% include problem.epilogue.template | string %}
 
 // Rows past the end repeat the last one. Their results are never stored.
 DEVICE int real_channel(int channel) { return N % CLUSTER_CHANNELS == 0 ? channel : smaller(channel, N - 1); }

@@ -38,10 +38,10 @@ struct Turn { int iteration, slot, warp_k, block; };
 // The token that a lane holds in operand B. Those past the end repeat the last one.
 DEVICE int lane_token(int octet, int rows) { return smaller(8 * octet + threadIdx.x % 32 / 4, rows - 1); }
 
-{% include "formats/loaders/" ~ problem.loader ~ ".cuh" %}
+{% include weights.loader | string %}
 
-{% if spec.fused and problem.preparation %}
-{% include "prologues/" ~ problem.preparation ~ ".cuh" %}
+{% if spec.takes_last_prologue %}
+{% include "prologues/" ~ problem.last_prologue ~ ".cuh" %}
 
 {% endif %}
 {% include "mainloops/mma/" ~ spec.token_producer ~ ".cuh" %}
@@ -79,7 +79,7 @@ struct BlockWords {
 };
 
 // Weights that may not be loaded before the PDL wait can still be brought as far as L2. Several kernels may be
-// doing so at once, and past about 6 MB each they evict one another's.
+// doing so at once, and past about 6 MB each they evict one another's: the whole weight is slower than none.
 DEVICE void prefetch_weights(const Weights& w, Tile tile, int warp) {
   constexpr int BYTES = smaller((6 << 20) / N / 128 * 128, WEIGHT_ROW_BYTES);
   if (!BORROWED || EXPERTS || !WEIGHTS_ALIGNED || BYTES == 0 || !ptx::elect()) return;
@@ -95,10 +95,17 @@ DEVICE void wait_in_place() {
 }
 
 using Accumulators = Accumulator[ROW_TILES][OCTETS][4];
+using MmaResults = MmaResult[ROW_TILES][OCTETS][4];
+
+// Where the MMAs add: a group's own results if they are to be promoted, and otherwise the accumulators.
+template <class Whole> DEVICE MmaResults& target_of(MmaResults& partial, Whole& acc) {
+  if constexpr (PROMOTED) return partial;
+  else return acc;
+}
 
 // Lane t holds bytes 16 t to 16 t + 15 of the field in both operands. That is not the order mma.sync
 // defines, but a dot product does not mind as long as both agree.
-DEVICE void multiply_field(Accumulators& acc, const BlockWords& w, const Decoder& decode, int field,
+DEVICE void multiply_field(MmaResults& acc, const BlockWords& w, const Decoder& decode, int field,
                            Tokens& producer, Turn turn) {
   Chunk b[OCTETS];
 #pragma unroll
@@ -121,7 +128,7 @@ DEVICE void multiply_field(Accumulators& acc, const BlockWords& w, const Decoder
 }
 
 // accumulators += partial * the group's scales, in float32.
-DEVICE void promote(const Weights& w, const Shared& s, Accumulators& acc, const Accumulators& partial,
+DEVICE void promote(const Weights& w, const Shared& s, Accumulators& acc, const MmaResults& partial,
                     const BlockWords& block, int run, int group, int rows) {
 #pragma unroll
   for (int tile = 0; tile < ROW_TILES; ++tile)
@@ -132,7 +139,7 @@ DEVICE void promote(const Weights& w, const Shared& s, Accumulators& acc, const 
         float scale = group_scale(w, block.groups[tile][i / 2][run], group);
         const int token = smaller(8 * octet + threadIdx.x % 4 * 2 + i % 2, rows - 1);
         if (TOKENS_GROUPED) scale *= s.token_scales[token][group];
-        acc[tile][octet][i] = fmaf(partial[tile][octet][i], scale, acc[tile][octet][i]);
+        acc[tile][octet][i] = fmaf(float(partial[tile][octet][i]), scale, acc[tile][octet][i]);
       }
 }
 
@@ -208,10 +215,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.resident }})
       if (block >= BLOCKS) break;  // also keeps ptxas from starting several blocks at once, and spilling
 #pragma unroll
       for (int run = 0; run < RUNS; ++run) {
-        Accumulators partial = {};
+        MmaResults partial = {};
 #pragma unroll
         for (int field = run * RUN_FIELDS; field < (run + 1) * RUN_FIELDS; ++field)
-          multiply_field(PROMOTED ? partial : acc, ring[d], decode, field, producer, {iteration, d, warp_k, block});
+          multiply_field(target_of(partial, acc), ring[d], decode, field, producer, {iteration, d, warp_k, block});
         if (PROMOTED) promote(w, s, acc, partial, ring[d], run, group_at(block, run * RUN_K), rows);
       }
       if (ROUNDS <= DEPTH) continue;
@@ -230,6 +237,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.resident }})
 #pragma unroll
     for (int other = 1; other < WARPS_K; ++other) acc += s.partials[other][token][own_row];
     const float token_scale = TOKENS_SCALED ? s.token_scales[token][0] : 1.f;
-    *out = rounded(scaling(Decoder::total(acc), token_scale, channel_scale.value()) + bias.value());
+    const float scaled = scaling(Decoder::total(acc), token_scale, channel_scale.value());
+    *out = rounded(Epilogue::apply(scaled + bias.value()));
   }
 }

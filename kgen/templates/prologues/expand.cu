@@ -10,13 +10,7 @@ constexpr int ROWS = {{ spec.rows }};  // to a block
 
 {% include "prologues/expand.cuh" %}
 
-struct Params {
-  const u8* x;
-  i64 x_pitch;
-  const i8* codebook;
-  u8* out;
-  i64 m;
-};
+{{ spec.params.declaration }}
 
 extern "C" __global__ void __launch_bounds__(THREADS) {{ spec.name }}(const __grid_constant__ Params p) {
   constexpr int OUT_PITCH = ceil_div(K, 128) * 128;

@@ -8,14 +8,7 @@ constexpr bool STAGED = {{ spec.staged }};
 
 {% include "chunks.cuh" %}
 
-struct Params {
-  const u8* x;
-  i64 x_pitch;
-  const Chunk* columns;  // part of a Weight, so it may be read before the PDL wait
-  Chunk* out;
-  int octets;  // in a row of the output
-  int spans;   // the blocks that share it
-};
+{{ spec.params.declaration }}
 
 struct Sources {
   Chunk halves[2];

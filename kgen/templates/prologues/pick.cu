@@ -7,19 +7,10 @@ constexpr int CHUNKS = ceil_div(ROW_BYTES, 16);
 
 {% include "chunks.cuh" %}
 
-struct Params {
-  const u8* x;
-  i64 x_pitch;
-  const int* rows;
-  Chunk* out;
-  const u32* scales;
-  i64 token_stride, word_stride;
-  u32* out_scales;  // [words][m]
-  int tokens, words;
-};
+{{ spec.params.declaration }}
 
 extern "C" __global__ void __launch_bounds__(THREADS) {{ spec.name }}(const __grid_constant__ Params p) {
-  const i64 row = blockIdx.x, m = gridDim.x;
+  const i64 row = blockIdx.x;
   ptx::launch_dependents();
   ptx::wait_for_inputs();
   const u32 token = p.rows[row];
@@ -28,5 +19,5 @@ extern "C" __global__ void __launch_bounds__(THREADS) {{ spec.name }}(const __gr
   for (int chunk = threadIdx.x; chunk < CHUNKS; chunk += THREADS)
     p.out[row * CHUNKS + chunk] = exists ? load_chunk<ROW_BYTES>(p.x + token * p.x_pitch, 16 * chunk) : Chunk{};
   for (int word = threadIdx.x; word < p.words; word += THREADS)
-    p.out_scales[word * m + row] = exists ? p.scales[token * p.token_stride + word * p.word_stride] : 0;
+    p.out_scales[i64(word) * p.out_stride + row] = exists ? p.scales[token * p.token_stride + word * p.word_stride] : 0;
 }

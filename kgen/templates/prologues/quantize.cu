@@ -8,14 +8,7 @@ constexpr bool TOKENS_GROUPED = {{ problem.tokens_grouped }};  // a scale for ea
 
 {% include "prologues/quantize.cuh" %}
 
-struct Params {
-  const u8* x;
-  i64 x_pitch;
-  u8* out;  // rows are padded to 16 bytes
-  float* scales;
-  i64 token_stride, group_stride;
-  const float* static_scale;  // or null. It is part of a Weight, so it may be read before the PDL wait
-};
+{{ spec.params.declaration }}
 
 extern "C" __global__ void __launch_bounds__(THREADS) {{ spec.name }}(const __grid_constant__ Params p) {
   constexpr int OUT_PITCH = ceil_div(K, 16) * 16;

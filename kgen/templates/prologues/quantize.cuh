@@ -1,41 +1,14 @@
 using Input = {{ problem.dtype }};
 
-// What a run of values is multiplied by, given the largest of them, and the scale that undoes it.
+// A Range has what a run of values is multiplied by, given the largest of them, and the scale that undoes it.
 // A static scale, unless it is zero, takes that scale's place, and values beyond its reach saturate.
 // Adding `largest * 0` to it makes the scale NaN for a token that is not finite.
-struct Range {
-  float multiplier, scale;
+{% include activations.template | string %}
 
-{% if problem.operand == "i8" %}
-  bool saturates;
-
-  DEVICE explicit Range(float largest, float static_scale = 0.f) : saturates(static_scale != 0.f) {
-    largest = ptx::max_or_nan(largest, 1e-10f);
-    multiplier = 1.f / largest * 127.f;
-    scale = largest * (1.f / 127.f);
-    if (saturates) scale = largest * 0.f + static_scale, multiplier = 1.f / scale;
-  }
-  DEVICE int code(float x) const {
-    const int rounded = ptx::round_to_int(x * multiplier);
-    return saturates ? larger(-128, smaller(rounded, 127)) : rounded;
-  }
-  DEVICE u32 pair(float a, float b) const { return ptx::prmt(code(a), code(b), 0x40); }
-{% else %}
-  DEVICE explicit Range(float largest, float static_scale = 0.f) {
-    constexpr bool UE8M0 = {{ problem.format.ue8m0 }};
-    scale = ptx::max_or_nan(largest, 1e-4f) * (1.f / 448.f);
-    if (UE8M0 && scale == scale) scale = ptx::as_float((ptx::as_bits(scale) + 0x7FFFFF) & 0x7F800000);
-    if (static_scale != 0.f) scale = largest * 0.f + static_scale;
-    multiplier = 1.f / scale;
-  }
-  DEVICE u32 pair(float a, float b) const { return ptx::pack<e4m3>(a * multiplier, b * multiplier); }
-{% endif %}
-
-  DEVICE u64 quantize(const Octet<Input, K>& x) const {
-    const u32 low = ptx::prmt(pair(x[0], x[1]), pair(x[2], x[3]), 0x5410);
-    return u64(ptx::prmt(pair(x[4], x[5]), pair(x[6], x[7]), 0x5410)) << 32 | low;
-  }
-};
+DEVICE u64 quantized(const Range& range, const Octet<Input, K>& x) {
+  const u32 low = ptx::prmt(range.pair(x[0], x[1]), range.pair(x[2], x[3]), 0x5410);
+  return u64(ptx::prmt(range.pair(x[4], x[5]), range.pair(x[6], x[7]), 0x5410)) << 32 | low;
+}
 
 DEVICE float largest_of(const Octet<Input, K>& x) {
   float largest = 0.f;
@@ -87,7 +60,7 @@ DEVICE void quantize_row(const u8* from, u8* to, float* scales, i64 scale_pitch,
     for (int i = 0; i < IN_FLIGHT; ++i) {
       const int k = (pass + i) * STRIDE + 8 * member;
       const Range range(TOKENS_GROUPED ? largest_across<16>(largest_of(x[i])) : largest, static_scale);
-      if (k < LENGTH) *reinterpret_cast<u64*>(to + k) = k < K ? range.quantize(x[i]) : 0;
+      if (k < LENGTH) *reinterpret_cast<u64*>(to + k) = k < K ? quantized(range, x[i]) : 0;
       if (TOKENS_GROUPED ? k % 128 == 0 && k < K : k == 0) scales[k / 128 * scale_pitch] = range.scale;
     }
   }

@@ -14,16 +14,7 @@ using Index = {{ spec.index }};
 
 {% include "chunks.cuh" %}
 
-struct Params {
-  const u8* x;
-  i64 x_pitch;
-  const Index* permutation;
-  const i8* signs;
-  const float* boundaries;
-  u8* out;  // rows are padded to 16 bytes
-  float* norms;
-  float eps, gain;
-};
+{{ spec.params.declaration }}
 
 struct Shared {
   Octet<Input, K> row[STAGED ? ceil_div(K, 8) : 1];
@@ -107,7 +98,7 @@ DEVICE u32 nearest_code(const Shared& s, float value) {
   return code;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.resident }})
+extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.blocks_per_sm }})
 {{ spec.name }}(const __grid_constant__ Params p) {
   constexpr int SPANS = ceil_div(K, SPAN), OUT_PITCH = ceil_div(K, 32) * 16;
   constexpr int JOINED = larger(HADAMARD / SPAN, 1);  // spans in one Hadamard block

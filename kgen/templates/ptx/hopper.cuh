@@ -126,12 +126,12 @@ template <int PENDING> DEVICE void wgmma_wait() {
 
 {% set count = spec.columns // 2 %}
 {% set first = count + (4 if spec.decodes else 1) %}
-{% set types = "s32.s8.s8" if problem.sum == "int" else ["f32", problem.operand, problem.operand] | join(".") %}
+{% set types = "s32.s8.s8" if problem.mma_result == "int" else ["f32", problem.operand, problem.operand] | join(".") %}
 {% set signs_and_order = {"i8": "", "e4m3": ", 1, 1"}.get(problem.operand, ", 1, 1, 0") %}
 // Starts d = a * b + (accumulate ? d : 0), for 64 rows of a and 32 bytes of K.
 // A u64 operand is a descriptor of a tile in shared memory.
-template <class T, class Accumulator>
-DEVICE void wgmma(Accumulator (&d)[{{ count }}], {{ "const u32 (&a)[4]" if spec.decodes else "u64 a" }}, u64 b,
+template <class T, class Result>
+DEVICE void wgmma(Result (&d)[{{ count }}], {{ "const u32 (&a)[4]" if spec.decodes else "u64 a" }}, u64 b,
                   bool accumulate) {
   static_assert(SAME<T, {{ problem.operand }}>);
   asm volatile(
@@ -139,6 +139,6 @@ DEVICE void wgmma(Accumulator (&d)[{{ count }}], {{ "const u32 (&a)[4]" if spec.
       "wgmma.mma_async.sync.aligned.m64n{{ spec.columns }}k{{ problem.step_k }}.{{ types }} "
       "{{ operands(0, count) }}, "
       "{{ operands(count, 4) if spec.decodes else "%" ~ count }}, %{{ first }}, accumulate{{ signs_and_order }};\n}"
-      : {{ constraints("+r" if problem.sum == "int" else "+f", "d", count) }}
+      : {{ constraints("+r" if problem.mma_result == "int" else "+f", "d", count) }}
       : {{ constraints("r", "a", 4) if spec.decodes else '"l"(a)' }}, "l"(b), "r"(int(accumulate)));
 }

@@ -1,6 +1,6 @@
 // For bytes that are read once. Not ld.global.nc, which ptxas may move above wait_for_inputs.
 {# Asking L2 for the neighbouring bytes too only slows a load of weights that were prefetched. #}
-{% set widening = "" if problem.borrowed else ".L2::256B" %}
+{% set widening = "" if weights.borrowed else ".L2::256B" %}
 DEVICE Chunk load_once(const void* p) {
   Chunk c;
   asm volatile("ld.global.L1::no_allocate{{ widening }}.v4.u32 {{ operands(0, 4) }}, [%4];"
@@ -18,11 +18,11 @@ template <int PENDING> DEVICE void wait_for_copies() {
 }
 
 // d += a * b, for 16 rows of a, 8 columns of b and 32 bytes of K.
-{% set types = "s32.s8.s8.s32" if problem.sum == "int" else ["f32", problem.operand, problem.operand, "f32"] | join(".") %}
-template <class T, class Accumulator> DEVICE void mma(Accumulator (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+{% set types = "s32.s8.s8.s32" if problem.operand == "i8" else "f32.{0}.{0}.f32".format(problem.operand) %}
+template <class T, class Result> DEVICE void mma(Result (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   static_assert(SAME<T, {{ problem.operand }}>);
   asm volatile("mma.sync.aligned.m16n8k{{ problem.step_k }}.row.col.{{ types }} "
       "{{ operands(0, 4) }}, {{ operands(4, 4) }}, {{ operands(8, 2) }}, {{ operands(0, 4) }};"
-      : {{ constraints("+r" if problem.sum == "int" else "+f", "d", 4) }}
+      : {{ constraints("+r" if problem.mma_result == "int" else "+f", "d", 4) }}
       : {{ constraints("r", "a", 4) }}, "r"(b0), "r"(b1));
 }

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from kgen.common.sizes import round_up
 from kgen.compat._fp8_casts import per_block_cast_to_fp8, per_channel_cast_to_fp8, per_token_cast_to_fp8
-from kgen.formats import round_up
 
 __all__ = ["align", "ceil_div", "per_block_cast_to_fp8", "per_channel_cast_to_fp8", "per_token_cast_to_fp8"]
 

@@ -2,6 +2,7 @@
 // One product copies a code to two places: its sign to the top of a 16-bit float, and the rest across the
 // foot of the exponent. That is the right value times a tiny power of two, which the scale makes up for.
 struct Decoder {
+  static_assert(BITS == 4 && sizeof(Operand) == 2, "it makes 16-bit floats of nibbles");
   static constexpr int MANTISSA = SAME<Operand, f16> ? 10 : 7;
   static constexpr u32 BOTH = 0x10001, MINUS = 0x8000;
 

@@ -1,6 +1,7 @@
 // Decoder: indices into any 16 floats. Byte f of a word holds the two codes of field f, so one load from
 // shared memory decodes both. Each lane has a copy of the table in a bank of its own.
 struct Decoder {
+  static_assert(BITS == 4 && sizeof(Operand) == 2, "it makes 16-bit floats of nibbles");
   using Table = u32[256][32];
   static_assert(sizeof(Table) == DECODER_BYTES);
   const u32 own_bank = threadIdx.x % 32 * 4;

@@ -9,6 +9,8 @@ struct Decoder {
   static constexpr u32 BOTH = 0x10001, MINUS = 0x8000;
   static constexpr int PER_WORD = 16 / BITS;
   static constexpr int IN_PLACE = (MANTISSA + 1) / BITS * BITS;  // the low bits that stay in proportion
+  static_assert(sizeof(Operand) == 2 && (16 % BITS == 0 || (16 % BITS == 1 && SEGMENTS == BITS)),
+                "codes must fill 16-bit lanes, or leave one bit of each to make a last field");
 
   DEVICE explicit Decoder(const Weights&) {}
   static DEVICE float total(Accumulator acc) { return acc * LIFT; }
@@ -22,7 +24,7 @@ struct Decoder {
   }
 
   DEVICE u32 operator()(const u32 (&words)[SEGMENTS], int field, Group group) const {
-    if (field == SEGMENTS * PER_WORD) {  // at 3 bits, the words' spare top bits make a last field
+    if (field == SEGMENTS * PER_WORD) {  // the words' spare top bits make a last field
       u32 codes = 0;
 #pragma unroll
       for (int s = 0; s < SEGMENTS; ++s) codes |= words[s] >> (15 - s) & BOTH << s;

@@ -1,7 +1,7 @@
 // Scale rule: FP8. The tensor cores keep about 14 bits of an accumulator, so each group's MMA result is
 // promoted to float32. Scales that change along K apply then, and the others in the epilogue.
-constexpr bool WEIGHTS_GROUPED = {{ problem.format.weight_scale == "block" }};
-constexpr int SCALE_ROWS = {{ problem.scale_rows }};  // weight rows that share a group's scale
+constexpr bool WEIGHTS_GROUPED = {{ not weights.scales_channels }};
+constexpr int SCALE_ROWS = {{ weights.block_rows }};  // weight rows that share a group's scale
 
 struct Group { u32 word; };
 DEVICE Group fetch_group(const Weights& w, int channel, int group) {

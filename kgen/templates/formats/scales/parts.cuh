@@ -4,7 +4,7 @@
 struct Scaling {
   static constexpr bool CHANNELS_SCALED = true;
   static DEVICE int scale_index(int channel) {
-    return 0{% for start in problem.part_starts %} + (channel >= {{ start }}){% endfor %};
+    return 0{% for start in weights.part_starts %} + (channel >= {{ start }}){% endfor %};
   }
   DEVICE explicit Scaling(const Params&) {}
   DEVICE float operator()(float acc, float token, float channel) const { return acc / token * channel; }

@@ -19,7 +19,8 @@ DEVICE void prefetch_weights(const Params& p, const Walk& walk) {
 DEVICE void produce_weights(const Params& p, Shared& s) {
   if (BORROWED && !EXPERTS) prefetch_weights(p, Walk(p, s));
   if (BORROWED) ptx::wait_for_inputs();
-  // Weights that only a tile or two of tokens will read need not stay in L2.
+  // Weights that only a tile or two of tokens will read need not stay in L2. Nothing is prefetched
+  // beyond the ring: that costs 4 to 11%, and 45% for small experts.
   const bool once = p.m <= larger(2 * TOKENS, EXPERTS * TOKENS / 2);
   Cursor<WEIGHT_STAGES> at;
   for (Walk walk(p, s); walk.more(); walk.next()) {

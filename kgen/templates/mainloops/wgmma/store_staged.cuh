@@ -22,7 +22,10 @@
     for (int column = 0; column < PIECE_COLUMNS; column += 16) {
       u32 pairs[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) pairs[i] = ptx::pack<Out>(values[column / 2 + 2 * i], values[column / 2 + 2 * i + 1]);
+      for (int i = 0; i < 4; ++i) {
+        const float* pair = values + column / 2 + 2 * i;
+        pairs[i] = ptx::pack<Out>(Epilogue::apply(pair[0]), Epilogue::apply(pair[1]));
+      }
       const int row = warp % 4 * 16 + (lane & 8), across = column + (lane >> 4) * 8;
       const Place at = ROWS_ARE_CHANNELS ? Place{across, row} : Place{row, across};
       u8* line = buffer + swizzled<ROW_BYTES>(at.token + (lane & 7), 2 * at.channel);

@@ -27,7 +27,8 @@ struct TileStore {
     return scaling(Decoder::total(acc), s.token_factors[at.token], s.channel_factors[at.channel].scale);
   }
   DEVICE float bias(Place at) const { return s.channel_factors[at.channel].bias; }
-  DEVICE float value(Accumulator acc, Place at) const { return scaled(acc, at) + bias(at); }
+  DEVICE float value(Accumulator acc, Place at) const { return Epilogue::apply(scaled(acc, at) + bias(at)); }
 
-{% include "mainloops/wgmma/store_" ~ ("split" if spec.split > 1 else "staged" if spec.staging else "direct") ~ ".cuh" %}
+{% set path = "split" if spec.split > 1 else "staged" if spec.staging else "direct" %}
+{% include "mainloops/wgmma/store_" ~ path ~ ".cuh" %}
 };

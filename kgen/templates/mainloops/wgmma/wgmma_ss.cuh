@@ -4,6 +4,7 @@
 {% endif %}
 // The shared-memory mainloop, for weights that need no decoding: tokens are operand A, weights operand B.
 // That way round, a thread's accumulators belong to two tokens a tile, and need only their two scales.
+// Tokens stay in shared memory: from registers, FP8 prefill is 5% slower.
 static_assert(STEP_BYTES == 128 && STAGE_ATOMS == 1 && WEIGHT_STAGES == TOKEN_STAGES);
 
 struct Mainloop {
@@ -13,7 +14,7 @@ struct Mainloop {
 
   DEVICE Mainloop(const Params&, Shared& s, int warp) : s(s), first_row(warp / 4 * ROW_TILES * 64), ring(s) {}
 
-  DEVICE void multiply(Accumulator (&acc)[COLUMNS / 2], int tile, bool accumulate) const {
+  DEVICE void multiply(MmaResult (&acc)[COLUMNS / 2], int tile, bool accumulate) const {
     const u64 a = descriptor(s.tokens[0][0] + first_row * 128) + u32(ring.stage * sizeof(s.tokens[0]) / 16);
     const u64 b = descriptor(s.weights) + u32(ring.stage * sizeof(s.weights[0]) / 16);
 #pragma unroll
@@ -72,7 +73,7 @@ struct Mainloop {
   DEVICE void run(Accumulators& acc, const Walk& walk, Tile corner) {
     if (sat_out(walk, corner)) return;
     const int first = first_scale(corner);
-    Accumulator partial[COLUMNS / 2] = {};
+    MmaResult partial[COLUMNS / 2] = {};
 #pragma unroll 4  // so that the next step's barrier is tested during the promotion
     for (int step = walk.first_step; step < walk.end_step; ++step) {
       ring.await();
@@ -93,7 +94,7 @@ struct Mainloop {
         }
 #pragma unroll
         for (int i = 0; i < COLUMNS / 2; ++i)
-          acc[tile][i] = fmaf(partial[i], factors[i / 2 % 2][i / 4 * 8 / RUN_COLUMNS], acc[tile][i]);
+          acc[tile][i] = fmaf(float(partial[i]), factors[i / 2 % 2][i / 4 * 8 / RUN_COLUMNS], acc[tile][i]);
       }
     }
   }

@@ -1,0 +1,1 @@
+"""Activation formats: what a weight's tokens become before they meet it. A module each."""

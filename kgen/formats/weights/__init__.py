@@ -1,0 +1,1 @@
+"""Weight formats, a module for each family. docs/adding-a-format.md shows how to write one."""

@@ -1,0 +1,79 @@
+"""The prologue that rounds floats to 8 bits."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from kgen.common.sizes import ceil_div, next_power_of_two, round_up
+from kgen.formats import Format
+from kgen.jit.structs import Field, Struct
+from kgen.kernels.problem import Problem
+from kgen.kernels.prologues.base import Prologue, Site, Step
+
+
+@dataclass(frozen=True)
+class QuantizeSpec(Prologue):
+    """Floats to int8 or e4m3."""
+
+    format: Format
+    k: int
+    dtype: str
+
+    template: ClassVar = "prologues/quantize.cu"
+    writes_scales: ClassVar = True
+    params = Struct(
+        "Params",
+        Field("const u8*", "x"),
+        Field("i64", "x_pitch"),
+        Field("u8*", "out", "rows are padded to 16 bytes"),
+        Field("float*", "scales"),
+        Field("i64", "token_stride"),
+        Field("i64", "group_stride"),
+        Field(
+            "const float*", "static_scale", "or null. Part of a Weight, so it may be read before the PDL wait"
+        ),
+    )
+
+    @classmethod
+    def of(cls, problem: Problem) -> QuantizeSpec:
+        return cls(problem.arch, problem.activations.plainest_format, problem.k, problem.dtype)
+
+    @property
+    def problem(self) -> Problem:
+        return Problem(self.format, 1, self.k, self.arch, self.dtype)
+
+    @property
+    def name(self) -> str:
+        return f"kgen_quantize_{self.dtype}_to_{self.problem.operand}_{self.k}"
+
+    @property
+    def threads(self) -> int:
+        return min(512, max(32, next_power_of_two(ceil_div(self.k, 16))))
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.threads // 8
+
+    def out_pitch(self, k: int) -> int:
+        return round_up(self.k, 16)
+
+    def step(self, site: Site) -> Step:
+        launch, pack = site.launch, self.params.pack
+        rows, token_stride, group_stride, scales_at = (
+            site.rows,
+            site.token_stride,
+            site.group_stride,
+            site.scales_at,
+        )
+
+        def run(
+            x: int, pitch: int, scales: bytes, out: int, out_scales: int, given: Mapping[str, Any]
+        ) -> bytes:
+            launch(
+                rows, 1, pack(x, pitch, out, out_scales, token_stride, group_stride, given["static_scale"])
+            )
+            return scales_at(out_scales)
+
+        return run

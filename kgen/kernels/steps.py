@@ -1,0 +1,56 @@
+"""What one call launches. Launching, prebuild, manifests and the sweeps all read this list."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from kgen.common.sizes import FLOAT_BYTES
+from kgen.kernels.mainloops import Spec
+from kgen.kernels.problem import Problem
+from kgen.kernels.prologues import GatherSpec, PickSpec, gatherer_of, prologues_of
+
+
+class Input(NamedTuple):
+    """How a call's tokens arrive."""
+
+    floats: bool  # or else as an Activation
+    gathered_from: int = 0  # their K, if the weight's columns are in another order
+    picked: bool = False  # whether `rows` says which token each row takes
+
+
+def steps(spec: Spec, input: Input) -> list[Any]:
+    """The prologues in order, and then the GEMM."""
+    problem = spec.problem
+    prologues = prologues_of(problem)
+    quantizes = input.floats and bool(prologues) and not spec.takes_floats
+    kernels: list[Any] = [GatherSpec(problem.arch, input.gathered_from)] if input.gathered_from else []
+    if quantizes:  # before picking, so that a token that several experts take is quantized once
+        kernels.append(prologues[0])
+    if input.picked:
+        floats = input.floats and not quantizes
+        row_bytes = problem.k * FLOAT_BYTES[problem.dtype] if floats else problem.activations.width(problem.k)
+        kernels.append(PickSpec(problem.arch, row_bytes))
+    return [*kernels, *([] if spec.takes_last_prologue else prologues[1:]), spec]
+
+
+def inputs(spec: Spec) -> Iterator[Input]:
+    """Every input that the runtime may bring to this GEMM. Uneven groups add a gather of their own K."""
+    problem: Problem = spec.problem
+    if problem.weights.borrowed:  # a drop-in's tokens always arrive as operands or as an Activation
+        yield Input(floats=not problem.activations.quantized)
+        return
+    for picked in (False, True)[: 1 + bool(problem.experts)]:
+        yield Input(True, 0, picked)
+        if problem.activations.quantized and not spec.takes_floats:
+            yield Input(False, 0, picked)
+        if gatherer_of(problem):
+            yield Input(True, problem.k, picked)
+
+
+def kernels_of(spec: Spec) -> list[Any]:
+    """All that can run with this GEMM, and the kernel behind `quantize_activation`."""
+    quantizer = [] if spec.problem.weights.borrowed else prologues_of(spec.problem)[:1]
+    return list(
+        dict.fromkeys([*quantizer, *(kernel for each in inputs(spec) for kernel in steps(spec, each))])
+    )
