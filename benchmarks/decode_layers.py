@@ -72,45 +72,40 @@ def humming_original(n: int, k: int) -> tuple[object, torch.Tensor, dict[str, to
 
 
 @cache
-def humming_call(n: int, k: int, m: int, pdl: bool) -> Callable[..., torch.Tensor]:
+def humming_call(n: int, k: int, m: int) -> Callable[..., torch.Tensor]:
     """The kernel that Humming's own heuristics choose for m tokens. Its layer would compile all m's."""
     from humming.forward import humming_forward
     from humming.tune import get_heuristics_config
 
     config, locks, _ = humming_original(n, k)
-    tuning = dict(get_heuristics_config(config, m)) | ({"use_pdl": True} if pdl else {})
+    tuning = dict(get_heuristics_config(config, m))  # forcing PDL on slows a whole model
     return partial(humming_forward, config, locks=locks, tuning_config=json.dumps(tuning))
 
 
 class Humming(nn.Module):
-    def __init__(self, n: int, k: int, pdl: bool) -> None:
+    def __init__(self, n: int, k: int) -> None:
         super().__init__()
-        self.n, self.k, self.pdl = n, k, pdl
+        self.n, self.k = n, k
         self.tensors = {name: tensor.cuda() for name, tensor in humming_original(n, k)[2].items()}
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         rows = x.reshape(-1, self.k).contiguous()
-        y = humming_call(self.n, self.k, len(rows), self.pdl)(rows, **self.tensors)
+        y = humming_call(self.n, self.k, len(rows))(rows, **self.tensors)
         return y.view(*x.shape[:-1], self.n)
 
 
-def humming(layer: nn.Module, fused: bool, pdl: bool) -> None:
-    replace(layer, partial(Humming, pdl=pdl), fused)
+def humming(layer: nn.Module, fused: bool) -> None:
+    replace(layer, Humming, fused)
 
 
 def warm_humming(shape: int, batch: int) -> None:
     n, k = SHAPES[shape]
-    for pdl in (False, True) if shape not in (2, 3) else (False,):
-        Humming(n, k, pdl)(torch.zeros(batch, k, dtype=torch.bfloat16, device="cuda"))
+    Humming(n, k)(torch.zeros(batch, k, dtype=torch.bfloat16, device="cuda"))
     torch.cuda.synchronize()
 
 
 VARIANTS: dict[str, dict[str, Callable[[nn.Module], None]]] = {
     "kgen": {"fused": w4a16},
     "bf16": {"apart": partial(bf16, fused=False), "fused": partial(bf16, fused=True)},
-    "humming": {
-        "fused": partial(humming, fused=True, pdl=False),
-        "fused-pdl": partial(humming, fused=True, pdl=True),
-        "apart": partial(humming, fused=False, pdl=False),
-    },
+    "humming": {"apart": partial(humming, fused=False), "fused": partial(humming, fused=True)},
 }

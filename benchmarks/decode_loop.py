@@ -9,12 +9,10 @@ import time
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from torch import nn
-from transformers import AttentionInterface, LlamaConfig, LlamaForCausalLM, StaticCache
+from transformers import LlamaConfig, LlamaForCausalLM, StaticCache
 from transformers.models.llama import modeling_llama as llama
 
-STOCK = llama.LlamaRMSNorm.forward, llama.apply_rotary_pos_emb
 GIB = 1 << 30
 
 
@@ -54,46 +52,6 @@ def random_model(config: LlamaConfig, convert: Callable[[nn.Module], None], devi
         model.model.layers.append(copy.deepcopy(first, {id(model.config): model.config}))
         model.model.layers[index].self_attn.layer_idx = index
     return model
-
-
-def lean_norm(self: nn.Module, x: torch.Tensor) -> torch.Tensor:
-    return F.rms_norm(x, self.weight.shape, self.weight, self.variance_epsilon)
-
-
-class LeanRotation:
-    """Three kernels for each of q and k instead of five: the sines take rotate_half's signs, once a step."""
-
-    sin = signed = None
-
-    def __call__(self, q: torch.Tensor, k: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> list:
-        half = sin.shape[-1] // 2
-        if sin is not self.sin:
-            self.sin, self.signed = sin, torch.cat((-sin[..., :half], sin[..., half:]), -1)[:, None]
-        swapped = (torch.cat((x[..., half:], x[..., :half]), -1) for x in (q, k))
-        return [torch.addcmul(x * cos[:, None], other, self.signed) for x, other in zip((q, k), swapped)]
-
-
-def lean_attention(
-    module: nn.Module,
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    mask: torch.Tensor,
-    **options: object,
-) -> tuple[torch.Tensor, None]:
-    """The heads that share a key head attend as its queries, so the cache is not copied for each."""
-    batch, heads, _, width = q.shape
-    grouped = q.reshape(batch, k.shape[1], -1, width)
-    attended = F.scaled_dot_product_attention(grouped, k, v, attn_mask=mask, scale=options["scaling"])
-    return attended.reshape(batch, 1, heads, width), None
-
-
-def use_glue(model: LlamaForCausalLM, glue: str) -> None:
-    """What runs between the projections: transformers' own code, or the same sums in fewer kernels."""
-    AttentionInterface.register("lean", lean_attention)
-    lean = glue == "lean"
-    llama.LlamaRMSNorm.forward, llama.apply_rotary_pos_emb = (lean_norm, LeanRotation()) if lean else STOCK
-    model.config._attn_implementation = "lean" if lean else "sdpa"
 
 
 class Decoder:

@@ -14,7 +14,6 @@ import time
 import traceback
 
 LIBRARIES = ("kgen", "bf16", "humming")
-GLUES = ("stock", "lean")
 HUMMING_SHAPES = 6  # in decode_layers.SHAPES, which this process does not import
 Row = dict[str, object]
 
@@ -31,12 +30,10 @@ def measure(library: str, options: argparse.Namespace) -> None:
     for variant, convert in decode_layers.VARIANTS[library].items():
         try:
             model = decode_loop.random_model(config, convert, device)
-            for glue in options.glue:
-                decode_loop.use_glue(model, glue)
-                for batch in options.batch:
-                    row = {"library": library, "variant": variant, "glue": glue, "batch": batch}
-                    row |= decode_loop.decode(model, batch, options.context, options.steps)
-                    print(json.dumps(row), flush=True)
+            for batch in options.batch:
+                row = {"library": library, "variant": variant, "batch": batch}
+                row |= decode_loop.decode(model, batch, options.context, options.steps)
+                print(json.dumps(row), flush=True)
         except Exception:
             print(f"{library} {variant} failed:\n{traceback.format_exc(limit=-4)}", file=sys.stderr)
         model = None
@@ -66,22 +63,22 @@ def finish(name: str, process: subprocess.Popen[str], seconds: float) -> list[Ro
 
 def show(row: Row) -> None:
     print(
-        "{library:8}{variant:11}{glue:6} batch {batch:<3}{tokens_per_s:9.1f} tokens/s {step_ms:7.3f} ms/step"
+        "{library:8}{variant:6} batch {batch:<3}{tokens_per_s:9.1f} tokens/s {step_ms:7.3f} ms/step"
         "  model {model_gib:5.2f} GiB  peak {peak_gib:5.2f} GiB".format(**row),
         flush=True,
     )
 
 
 def compare(rows: list[Row]) -> None:
-    speeds = {(r["glue"], r["batch"], r["library"], r["variant"]): r["tokens_per_s"] for r in rows}
-    for (glue, batch, library, _), ours in speeds.items():
+    speeds = {(r["batch"], r["library"], r["variant"]): r["tokens_per_s"] for r in rows}
+    for (batch, library, _), ours in speeds.items():
         if library == "kgen":
             ratios = [
-                f"{ours / speed:.2f}x {key[2]} {key[3]}"
-                for key, speed in speeds.items()
-                if key[:2] == (glue, batch) and key[2] != "kgen"
+                f"{ours / speed:.2f}x {rival} {variant}"
+                for (size, rival, variant), speed in speeds.items()
+                if size == batch and rival != "kgen"
             ]
-            print(f"kgen, {glue} glue, batch {batch}: {', '.join(ratios) or 'no rival ran'}")
+            print(f"kgen, batch {batch}: {', '.join(ratios) or 'no rival ran'}")
 
 
 def main() -> int:
@@ -89,7 +86,6 @@ def main() -> int:
     parser.add_argument("--only", nargs="*", choices=LIBRARIES, default=LIBRARIES)
     parser.add_argument("--warm", action="store_true", help="first compile Humming's kernels in parallel")
     parser.add_argument("--batch", nargs="+", type=int, default=[1, 16])
-    parser.add_argument("--glue", nargs="+", choices=GLUES, default=GLUES)
     parser.add_argument("--context", type=int, default=128, help="tokens already in the cache")
     parser.add_argument("--steps", type=int, default=16, help="tokens decoded in each of three timed runs")
     parser.add_argument("--timeout", type=float, default=60, help="seconds for each library, and for --warm")

@@ -66,7 +66,7 @@ def kgen(case: Case, count: int) -> Variants:
 
 
 def humming(case: Case, count: int) -> Variants:
-    """Its two layouts that take unpadded rows, each as shipped and with dependent launch forced on."""
+    """Its two layouts that take unpadded rows, each as shipped and with PDL forced on."""
     from humming.forward import humming_forward, may_quant_input
     from humming.testing.data import generate_moe_tensors
     from humming.tune import get_heuristics_config

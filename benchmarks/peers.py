@@ -99,7 +99,7 @@ def humming_weights(layer: torch.nn.Module, copies: int) -> list[dict[str, torch
 
 
 def humming(case: Case, copies: int) -> Variants:
-    """Humming's own choice of tiles, as shipped and with dependent launch forced on."""
+    """Humming's own choice of tiles, as shipped and with PDL forced on."""
     from humming.forward import humming_forward, may_quant_input
     from humming.tune import get_heuristics_config
 

@@ -1,6 +1,6 @@
 """Hold the cost model's picks against the tuner's on layers that no table has, and look for cliffs in M.
 
-usage: untuned.py TABLE {untuned,later}   (TABLE is from `tune_cases.py TABLE --cases` of the same set)
+usage: untuned.py TABLE [SET]   (TABLE is from `tune_cases.py TABLE --cases SET`; SET defaults to untuned)
 """
 
 from __future__ import annotations

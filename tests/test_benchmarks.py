@@ -54,9 +54,8 @@ def test_a_call_reads_only_the_experts_that_get_rows(bench):
     assert (few.weight_bytes, many.weight_bytes) == (1536 * 2048, 128 * 1536 * 2048)
 
 
-@pytest.mark.parametrize("cases", ["untuned", "later"])
-def test_no_table_holds_an_untuned_layer(bench, cases):
-    layers = {Layer(Format(case.scheme), case.n, case.k, "sm_90a") for case in bench.suite.SETS[cases]}
+def test_no_table_holds_an_untuned_layer(bench):
+    layers = {Layer(Format(case.scheme), case.n, case.k, "sm_90a") for case in bench.suite.SETS["untuned"]}
     assert len(layers) == 20
     assert not any(tables.points(layer, False) for layer in layers)
 

@@ -1,4 +1,4 @@
-"""The model benchmark's loop must be true decoding, whichever glue it uses."""
+"""The model benchmark's loop must be true decoding."""
 
 from pathlib import Path
 
@@ -16,22 +16,18 @@ def decoding(monkeypatch):
     import decode_loop
 
     model = decode_loop.random_model(decode_loop.llama_config(tiny=True), decode_layers.w4a16, HERE)
-    yield decode_loop, model
-    decode_loop.use_glue(model, "stock")
+    return decode_loop, model
 
 
-@pytest.mark.parametrize("glue", ["stock", "lean"])
 @torch.no_grad()
-def test_its_steps_give_what_transformers_gives_for_the_same_tokens(decoding, glue):
+def test_its_steps_give_what_transformers_gives_for_the_same_tokens(decoding):
     loop, model = decoding
     for layer in model.model.layers:  # sharpen attention, so that positions matter
         layer.input_layernorm.weight.fill_(6)
-    loop.use_glue(model, glue)
     decoder, tokens, steps = loop.Decoder(model, batch=2, context=0, steps=4), [], []
     with products() as spy:
         for _ in range(4):
             tokens.append(decoder.token.clone())
             steps.append(decoder.step())
     assert spy.call_count == 4 * 8
-    loop.use_glue(model, "stock")
     assert relative_error(torch.cat(steps, 1), model(torch.cat(tokens, 1)).logits) < 0.03
