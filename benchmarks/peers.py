@@ -2,7 +2,7 @@
 
 An adapter takes a case and a number of weight copies and yields (variant, calls). A variant that
 ends in "/layer" starts from bf16 activations and includes their quantization; the rest start from
-activations that are already quantized.
+activations as the GEMM takes them: already quantized, or bf16 where the scheme leaves them so.
 """
 
 from __future__ import annotations
@@ -14,10 +14,15 @@ import sys
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 import torch
-from suite import DECODING, FLOAT4_SCALE_BITS, GROUP, WEIGHT_BITS, Case
+from suite import GROUP, WEIGHT_BITS, Case
 from timing import Call
+from vllm_kernels import Quantizer, fp8_block_quantizer, has_vllm
+
+if TYPE_CHECKING:
+    from kgen import Weight
 
 Variants = Iterator[tuple[str, list[Call]]]
 FP8 = torch.float8_e4m3fn
@@ -25,6 +30,8 @@ HUMMING_FLOAT4: dict[str, dict[str, object]] = {
     "mxfp4": {"group_size": 32, "scale_dtype": "float8e8m0"},
     "nvfp4": {"group_size": 16, "scale_dtype": "float8e4m3", "scale_2_type": "tensor"},
 }
+HUMMING_SCHEMES = {*WEIGHT_BITS, "w4a16-sym"} - {"w4a4", "nf4"}  # it has no codebooks
+ORBITQUANT_NATIVE_K = 512, 1024, 2048, 4096, 8192, 16384  # what its CUDA quantizer takes
 
 
 def normal(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
@@ -55,7 +62,7 @@ def pytorch(case: Case, copies: int) -> Variants:
     if scheme == "w8a8" and m > 16:  # int32 out and no scales: less work than a real layer
         x = int8(m, k)
         yield "torch-int-mm", [partial(torch._int_mm, x, int8(n, k).T) for _ in range(copies)]
-    if scheme == "w4a16" and m <= 64:
+    if scheme in ("w4a16", "w4a16-sym") and m <= 64:
         x, scales = normal(m, k), normal(k // GROUP, n, 2)
         packed = torch._convert_weight_to_int4pack(nibbles(n, k // 2), 8)
         mm = torch._weight_int4pack_mm
@@ -76,10 +83,11 @@ def humming_layer_of(scheme: str, floats: torch.Tensor) -> torch.nn.Module:
     """`floats` is a weight or a stack of experts."""
     from humming.layer import HummingLayer
 
+    scheme, symmetric = scheme.removesuffix("-sym"), scheme.endswith("-sym")
     weight: dict[str, object] = {"dtype": f"int{WEIGHT_BITS[scheme]}"}
     activation: dict[str, object] | None = {"dtype": "int8"}
     if scheme.endswith("a16"):
-        weight, activation = weight | {"group_size": GROUP, "has_zero_point": True}, None
+        weight, activation = weight | {"group_size": GROUP, "has_zero_point": not symmetric}, None
     if scheme == "fp8":
         weight = {"dtype": "float8e4m3", "group_size": GROUP, "group_size_n": GROUP}
         activation = {"dtype": "float8e4m3", "group_size": GROUP}
@@ -103,7 +111,7 @@ def humming(case: Case, copies: int) -> Variants:
     from humming.forward import humming_forward, may_quant_input
     from humming.tune import get_heuristics_config
 
-    if case.scheme in ("w4a4", "nf4"):  # it has no codebooks
+    if case.scheme not in HUMMING_SCHEMES:
         return
     layer = humming_layer(case.scheme, case.n, case.k)
     config, weights = layer.humming_config, humming_weights(layer, copies)
@@ -113,7 +121,7 @@ def humming(case: Case, copies: int) -> Variants:
         tuning = dict(get_heuristics_config(config, case.m)) | ({"use_pdl": True} if pdl else {})
         run = partial(humming_forward, config, locks=layer.locks, tuning_config=json.dumps(tuning))
         yield name, [partial(run, xq, input_scale=xs, **w) for w in weights]
-        if xs is not None and case.m <= DECODING:
+        if case.quantizes_tokens:
             yield f"{name}/layer", [partial(run, x, use_pdl=pdl or None, **w) for w in weights]
 
 
@@ -122,13 +130,28 @@ def deep_gemm(case: Case, copies: int) -> Variants:
 
     if case.scheme != "fp8":
         return
-    xq, xs = dg.utils.per_token_cast_to_fp8(normal(case.m, case.k), use_ue8m0=False)
-    wq, ws = dg.utils.per_block_cast_to_fp8(normal(case.n, case.k), use_ue8m0=False)
-    x, out = (xq, dg.utils.get_mn_major_tma_aligned_tensor(xs)), normal(case.m, case.n)
+    x, floats, out = normal(case.m, case.k), normal(case.n, case.k), normal(case.m, case.n)
+    wq, ws = dg.utils.per_block_cast_to_fp8(floats, use_ue8m0=False)
     weights = [(wq.clone(), ws.clone()) for _ in range(copies)]
-    for name, pdl in (("deepgemm", False), ("deepgemm-pdl", True)):
+
+    def cast(x: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        xq, xs = dg.utils.per_token_cast_to_fp8(x, use_ue8m0=False)
+        return xq, dg.utils.get_mn_major_tma_aligned_tensor(xs)
+
+    def layer(quantize: Quantizer, w: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
+        dg.fp8_gemm_nt(quantize(x), w, out, compiled_dims="nk")
+        return out
+
+    names, quantized = {False: "deepgemm", True: "deepgemm-pdl"}, cast(x)
+    for pdl, name in names.items():
         dg.set_pdl(pdl)
-        yield name, [partial(dg.fp8_gemm_nt, x, w, out, compiled_dims="nk") for w in weights]
+        yield name, [partial(dg.fp8_gemm_nt, quantized, w, out, compiled_dims="nk") for w in weights]
+    # Its own cast is a chain of PyTorch operators, which no server runs, so vLLM's kernel is preferred.
+    quantize, suffix = (fp8_block_quantizer(tma_aligned=True), "") if has_vllm() else (cast, "-torch-cast")
+    want = x.float() @ floats.float().T
+    for pdl, name in names.items():
+        dg.set_pdl(pdl)
+        yield f"{name}{suffix}/layer", checked([partial(layer, quantize, w) for w in weights], want, 0.06)
 
 
 def orbitquant(case: Case, copies: int) -> Variants:
@@ -147,7 +170,37 @@ def orbitquant(case: Case, copies: int) -> Variants:
     if m > 16:
         paths["orbitquant-triton"] = triton_cuda.matmul_packed_w4a4_fused_with_triton
         paths["orbitquant-int-mm"] = triton_cuda.matmul_packed_w4a4_with_int_mm
-    yield from w4a4_calls(case, copies, paths)
+    variants = dict(w4a4_calls(case, copies, paths))
+    yield from variants.items()
+    quantize = partial(orbitquant_quantizer(k), normal(m, k))
+    for name, calls in variants.items():
+        yield f"{name}/layer", [partial(on_fresh_codes, quantize, call) for call in calls]
+
+
+def orbitquant_quantizer(k: int) -> Quantizer:
+    """Its CUDA kernel where that takes K, and otherwise its Triton ones."""
+    from orbitquant.codebooks.lloyd_max import get_codebook
+    from orbitquant.kernels.triton_cuda import quantize_activations_packed_w4_with_triton
+    from orbitquant.rotations import RPBHRotation
+
+    rotation, codebook = RPBHRotation(k), get_codebook(k, 4)
+    constants = {  # in the types that it would otherwise convert them to on every call
+        "permutation": rotation.permutation.to("cuda", torch.int32),
+        "signs": rotation.signs.to("cuda", torch.int8),
+        "boundaries": codebook.boundaries.to("cuda", torch.float32),
+    }
+    if k in ORBITQUANT_NATIVE_K:
+        return partial(
+            orbitquant_extension().quantize_activations_packed_w4, **constants, inv_sqrt_block=k**-0.5
+        )
+    settings = {"rotation": rotation, "codebook": codebook, "eps": 1e-12, "constant_tensors": constants}
+    return partial(quantize_activations_packed_w4_with_triton, **settings)
+
+
+def on_fresh_codes(quantize: Callable[[], tuple[torch.Tensor, ...]], call: partial) -> torch.Tensor:
+    """One of `w4a4_calls`, with its tokens and their norms from `quantize`."""
+    (codes, norms), (_, w, _, *rest) = quantize(), call.args
+    return call.func(codes, w, norms, *rest, **call.keywords)
 
 
 def w4a4_calls(case: Case, copies: int, paths: dict[str, Callable[..., torch.Tensor]]) -> Variants:
@@ -194,20 +247,33 @@ def checked(calls: list[Call], want: torch.Tensor, tolerance: float) -> list[Cal
     return calls
 
 
-def kgen(case: Case, copies: int) -> Variants:
-    from kgen import linear, quantize, quantize_activation
+def kgen_weight(case: Case) -> Weight:
+    from kgen import Weight, quantize
 
-    x, first = normal(case.m, case.k), quantize(normal(case.n, case.k), case.scheme)
+    floats = normal(case.n, case.k)
+    if case.scheme != "w4a16-actorder":
+        return quantize(floats, case.base, **case.options)
+    integers, groups = partial(torch.randint, device=floats.device), (case.n, case.k // GROUP)
+    g_idx = torch.randperm(case.k, device=floats.device) // GROUP
+    scales = (normal(*groups).abs() + 1) / 8
+    return Weight.from_codes(
+        case.base, integers(16, floats.shape), scales, integers(6, 11, groups), g_idx=g_idx
+    )
+
+
+def kgen(case: Case, copies: int) -> Variants:
+    from kgen import linear, quantize_activation
+
+    x, first = normal(case.m, case.k), kgen_weight(case)
     weights = [copy.deepcopy(first) for _ in range(copies)]
-    tolerance = {"w4a4": 0.13, "fp8": 0.04}.get(case.scheme, 0.015)  # the activations' rounding
+    tolerance = {"w4a4": 0.13, "fp8": 0.04}.get(case.base, 0.015)  # the activations' rounding
     check = partial(checked, want=x.float() @ first.dequantize().T, tolerance=tolerance)
-    if case.scheme.endswith("a16") or case.scheme in FLOAT4_SCALE_BITS:
+    if not case.quantizes_tokens:
         yield "kgen", check([partial(linear, x, w) for w in weights])
         return
     xq = quantize_activation(x, first)
     yield "kgen", check([partial(linear, xq, w) for w in weights])
-    if case.m <= DECODING:
-        yield "kgen/layer", check([partial(linear, x, w) for w in weights])
+    yield "kgen/layer", check([partial(linear, x, w) for w in weights])
     if case.suite == "orbit":
         from kgen.compat.orbitquant import matmul_packed_w4a4_int8
 

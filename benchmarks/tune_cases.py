@@ -16,7 +16,7 @@ from kgen.tuning.search import problems_for, tune
 
 
 def layer_of(case: Case) -> Layer:
-    return Layer(Format(case.scheme), case.n, case.k, HOPPER, experts=case.experts)
+    return Layer(Format(case.base, **case.options), case.n, case.k, HOPPER, experts=case.experts)
 
 
 def borrows(case: Case) -> bool:
