@@ -10,14 +10,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-import kgen
 from kgen.common.jsonfile import parse, read_text
 
 Key = tuple[str, int]  # a table's key for the problem, and M
 
 
 def _templates_digest() -> str:
-    files = sorted(path for path in (Path(kgen.__file__).parent / "templates").rglob("*") if path.is_file())
+    files = sorted(path for path in (Path(__file__).parents[1] / "templates").rglob("*") if path.is_file())
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:12]
 
 
