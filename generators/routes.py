@@ -1,4 +1,4 @@
-"""Routings that test a problem of experts: with empty, skewed and ragged ones, and tokens that nobody takes."""
+"""Routings that test a stack: with empty, skewed and ragged experts, and tokens that nobody takes."""
 
 from __future__ import annotations
 

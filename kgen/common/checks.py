@@ -28,7 +28,7 @@ def checked_tensor(
         if (
             type(value) in _PLAIN
             and value.dtype in dtypes
-            and (value.is_cuda if device is None else value.device == device)
+            and (value.is_cuda or value.is_cpu if device is None else value.device == device)
             and (shape is None or value.shape == shape)
             and value.data_ptr()
             and not (value.is_neg() or value.is_nested)

@@ -22,8 +22,14 @@ _MAX_ARGUMENT_BYTES = 4096
 _TENSOR_MAP_BYTES = 128
 _GREEN_CONTEXTS = 12040  # the first driver that has them
 _MOST_CALLERS = 1024
-# CUlaunchConfig: grid, block, shared bytes, stream, attributes and their count.
-_CONFIG = struct.Struct("7IPPI")
+# CUlaunchConfig: the grid's x and y, what is fixed for a kernel, the stream, and the attributes.
+_CONFIG = struct.Struct("II20sP12s")
+_GEOMETRY = struct.Struct("5I")  # the grid's z, the block, and its shared bytes
+_ATTRIBUTES = struct.Struct("PI")
+
+_PDL = cuda.CUlaunchAttribute()
+_PDL.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+_PDL.value.programmaticStreamSerializationAllowed = 1
 
 
 def _checked(result: tuple[Any, ...], doing: str) -> Any:
@@ -43,15 +49,11 @@ class _LaunchBuffers(threading.local):
     def __init__(self) -> None:
         self.config = cuda.CUlaunchConfig()
         self.config_bytes = (ctypes.c_char * _CONFIG.size).from_address(self.config.getPtr())
-        self.overlap = cuda.CUlaunchAttribute()
-        self.overlap.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        self.overlap.value.programmaticStreamSerializationAllowed = 1
         self.arguments = ctypes.create_string_buffer(_MAX_ARGUMENT_BYTES)
         self.pointers = ctypes.c_void_p(ctypes.addressof(self.arguments))
         self.all = (
             self.config,
             self.config_bytes,
-            self.overlap.getPtr(),
             self.arguments,
             ctypes.addressof(self.pointers),
         )
@@ -169,15 +171,19 @@ class Gpu:
     def _load(self, program: Program) -> Launch:
         """A function that launches `program` on this card's current stream."""
         card = self._card
-        kernel, threads, shared_bytes = card.kernel(program), program.threads, program.shared_bytes
-        attributes = int(switch("KGEN_DEPENDENT_LAUNCH", True) and capability(self.arch) >= 90)
+        kernel, geometry = (
+            card.kernel(program),
+            _GEOMETRY.pack(1, program.threads, 1, 1, program.shared_bytes),
+        )
+        with_pdl = switch("KGEN_DEPENDENT_LAUNCH", True) and capability(self.arch) >= 90
+        attributes, launch_kernel = _ATTRIBUTES.pack(_PDL.getPtr(), with_pdl), cuda.cuLaunchKernelEx
         buffers, current_stream, fill = card.buffers, card.current_stream, _CONFIG.pack_into
 
         def launch(x: int, y: int, packed: bytes) -> None:
-            config, config_bytes, overlap, arguments, pointers = buffers.all
+            config, config_bytes, arguments, pointers = buffers.all
             arguments.raw = packed
-            fill(config_bytes, 0, x, y, 1, threads, 1, 1, shared_bytes, current_stream(), overlap, attributes)
-            result = cuda.cuLaunchKernelEx(config, kernel, pointers, 0)
+            fill(config_bytes, 0, x, y, geometry, current_stream(), attributes)
+            result = launch_kernel(config, kernel, pointers, 0)
             if result[0]:
                 _checked(result, f"launching {program.name}")
 

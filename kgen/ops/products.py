@@ -32,7 +32,8 @@ def linear(
     """
     if out_dtype is not None:
         checked_float_type("out_dtype", out_dtype)
-    if is_compiling() or (torch.is_grad_enabled() and _wants_gradient(x, bias)):
+    plain = bias is None and not getattr(x, "requires_grad", False)  # spares the usual call a function call
+    if is_compiling() or (not plain and _wants_gradient(x, bias)):
         return tracing.linear(x, w, bias, out, out_dtype)  # the dispatcher would double a plain call's cost
     return bound(w).linear(x, w, bias, out, out_dtype)
 
@@ -56,13 +57,16 @@ def grouped_linear(
         checked_float_type("out_dtype", out_dtype)
     if isinstance(w, Weight) and not w._experts:
         raise ArgumentError(f"w must have shape [E, N, K]; got {list(w.shape)}: use kgen.linear")
-    if is_compiling() or (torch.is_grad_enabled() and _wants_gradient(x, bias)):
+    if is_compiling() or _wants_gradient(x, bias):
         return tracing.grouped_linear(x, w, offsets, bias, rows, out, out_dtype)
     return cast(ExpertBinding, bound(w)).grouped_linear(x, w, offsets, bias, rows, out, out_dtype)
 
 
 def _wants_gradient(x: object, bias: object) -> bool:
-    return getattr(x, "requires_grad", False) or getattr(bias, "requires_grad", False)
+    wanted = getattr(x, "requires_grad", False) or (
+        bias is not None and getattr(bias, "requires_grad", False)
+    )
+    return wanted and torch.is_grad_enabled()
 
 
 def quantize_activation(x: torch.Tensor, w: Weight) -> Activation:
@@ -96,7 +100,7 @@ class PinnedCall:
             self._check_weight(w)
             self._check_binding(w, binding)
         y = binding.linear(x, w, bias, out, self._out_dtype, self._choose)
-        if torch.is_grad_enabled() and _wants_gradient(x, bias):
+        if _wants_gradient(x, bias):
             y = tracing.NoGradient.apply(y, x, bias)  # the operator would choose its own kernel
         return y
 

@@ -37,7 +37,9 @@ def bound(w: Weight) -> Binding:
     card = CARDS[w._device]
     gpu = None if card is None else card.current()
     binding: Binding | None = w._bindings.get(gpu)
-    return binding or w._bindings.setdefault(gpu, (ExpertBinding if w._experts else Binding)(w, gpu))
+    if binding is None:
+        binding = w._bindings[gpu] = (ExpertBinding if w._experts else Binding)(w, gpu)
+    return binding
 
 
 class Binding:
@@ -75,7 +77,7 @@ class Binding:
         choose: Choose | None = None,
     ) -> Tensor:
         """Runs whichever GEMM suits x, or the one that `choose` gives."""
-        if isinstance(x, Activation):
+        if type(x) is not Tensor and isinstance(x, Activation):  # the first test is the quicker
             self._check_activation(x, w)
             values, scales, dtype = x._values, x._scales, x._dtype
         else:

@@ -28,7 +28,7 @@ _MAX_BLOCKS = (1 << 31) - 1
 _LINE = 128  # TMA reads operands fastest from a multiple of this
 
 Tensor = torch.Tensor
-# From weights, x, its scales, a bias and `out`, and for experts contiguous int32 routes and rows, to the output.
+# From weights, x, its scales, a bias and `out`, and for experts int32 routes and rows, to the output.
 Run = Callable[..., Tensor]
 
 

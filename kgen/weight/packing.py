@@ -1,7 +1,7 @@
 """Between a PlainWeight and the tensors that kernels read. This layout may change with any release.
 
-A weight with a `g_idx` is stored with its columns sorted by group and padded. "columns" then gives each stored
-column's k, or -1 for padding.
+A weight with a `g_idx` is stored with its columns sorted by group and padded. "columns" then gives each
+stored column's k, or -1 for padding.
 """
 
 from __future__ import annotations

@@ -16,7 +16,7 @@ SCALES_IN_WORD = 4  # packed UE8M0
 
 @dataclass(frozen=True)
 class ActivationFormat:
-    # Names in kernels/prologues. The first makes an Activation of floats, and any other makes operands of that.
+    # Names in kernels/prologues. The first makes an Activation of floats, and any other operands of that.
     prologues: ClassVar[tuple[str, ...]] = ()
     template: ClassVar[str] = ""  # the `Range` that the quantize prologue rounds with
     value_dtype: ClassVar[str] = ""  # of `Activation.values`, as a name in torch

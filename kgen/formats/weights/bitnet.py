@@ -1,4 +1,4 @@
-"""The weights of BitNet's GPU kernel: tiles of 16 rows by 32 two-bit codes, and a scale for each run of rows."""
+"""The weights of BitNet's GPU kernel: tiles of 16 by 32 two-bit codes, and a scale for each run of rows."""
 
 from __future__ import annotations
 

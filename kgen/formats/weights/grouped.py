@@ -1,6 +1,7 @@
 """The base of formats whose rows have a scale for each group along K.
 
-Packed, "groups" holds the `Group` structs of their scale rule as [groups, N], and "scales" a factor for each row.
+Packed, "groups" holds the `Group` structs of their scale rule as [groups, N], and "scales" a factor
+for each row.
 """
 
 from __future__ import annotations

@@ -34,9 +34,9 @@ class Spec:
     maps: ClassVar[Struct] = Struct("TensorMaps")
 
     if TYPE_CHECKING:
-        # Each mainloop has `tokens` and `channels` (a block's tile), `cluster`, `cluster_channels`, `split` (the
-        # blocks that share a tile's K), `resident` (blocks per SM), `threads`, `shared_bytes` and `out_alignment`.
-        # Some are fields of one and properties of another, which cannot be declared.
+        # Each mainloop has `tokens` and `channels` (a block's tile), `cluster`, `cluster_channels`, `split`
+        # (split-K), `resident` (blocks per SM), `threads`, `shared_bytes` and `out_alignment`. Some are
+        # fields of one and properties of another, which cannot be declared.
         def __getattr__(self, name: str) -> Any: ...
 
     @property
