@@ -41,11 +41,11 @@ def inputs(spec: Spec) -> Iterator[Input]:
         yield Input(floats=not problem.activations.quantized)
         return
     for picked in (False, True)[: 1 + bool(problem.experts)]:
+        if gatherer_of(problem):
+            yield Input(True, problem.k, picked)
         yield Input(True, 0, picked)
         if problem.activations.quantized and not spec.takes_floats:
             yield Input(False, 0, picked)
-        if gatherer_of(problem):
-            yield Input(True, problem.k, picked)
 
 
 def kernels_of(spec: Spec) -> list[Any]:

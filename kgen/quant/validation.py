@@ -13,6 +13,7 @@ from kgen.common.sizes import MAX_K, MAX_N, checked_size
 from kgen.common.tensors import check_finite, check_range
 from kgen.errors import ArgumentError, ArgumentTypeError
 from kgen.formats import SHARED, Format, Part, WeightFormat, weight_format
+from kgen.formats.format import as_format
 from kgen.quant.plain import PlainWeight
 from kgen.quant.regrouping import regrouped
 
@@ -31,7 +32,8 @@ def checked_plain(
     given = {name: value for name, value in given.items() if value is not None or name == "scales"}
     parts = with_given_groups(weights.all_parts(*codes.shape), given)
     for name in sorted(given.keys() - parts.keys()):
-        raise ArgumentError(f"{name} must be None: {format} has none, and takes {', '.join(parts)}")
+        hint = _option_for(name, weights, *codes.shape)
+        raise ArgumentError(f"{name} must be None: {format} has none, and takes {', '.join(parts)}{hint}")
     tensors = {"codes": codes}
     tensors |= {name: _checked_part(name, value, parts[name], format, codes) for name, value in given.items()}
     tensors = weights.activations.completed(weights.completed(tensors))
@@ -62,6 +64,15 @@ def with_given_groups(parts: dict[str, Part], given: Mapping[str, object]) -> di
         name: replace(part, shape=(part.shape[0], count)) for name, part in parts.items() if part.columns
     }
     return parts | by_group | {"g_idx": replace(parts["g_idx"], bounds=(0, count - 1))}
+
+
+def _option_for(name: str, weights: WeightFormat, n: int, k: int) -> str:
+    """Names an option under which the scheme has this part, if there is one."""
+    for option, values in weights.options.items():
+        for value in values:
+            if name in weight_format(as_format(weights.format, **{option: value})).all_parts(n, k):
+                return f". It needs {option}={value!r}"
+    return ""
 
 
 def _checked_codes(weights: WeightFormat, value: object) -> torch.Tensor:

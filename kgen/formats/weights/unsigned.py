@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from kgen.common.lazy import torch
-from kgen.common.tensors import TINY, in_groups
+from kgen.common.tensors import TINY, check_range, in_groups
 from kgen.errors import ArgumentError
 from kgen.formats.format import Format, as_format
 from kgen.formats.parts import Dice, Part, Tensors
@@ -29,12 +29,13 @@ class UnsignedFormat(GroupedFormat):
 
     def parts(self, n: int, k: int) -> dict[str, Part]:
         parts = super().parts(n, k)
-        # GPTQ's version 1 can mean 2^bits.
-        bounds = (self._middle, self._middle) if self.format.symmetric else (0, 2 * self._middle)
+        bounds = (0, 2 * self._middle)  # GPTQ's version 1 can mean 2^bits
         return parts | {"zeros": replace(parts["scales"], dtype="int16", bounds=bounds)}
 
     def completed(self, tensors: Tensors) -> Tensors:
         if "zeros" in tensors:
+            if self.format.symmetric:
+                check_range("zeros of a symmetric format", tensors["zeros"], self._middle, self._middle)
             return tensors
         if not self.format.symmetric:
             raise ArgumentError(f"zeros must be given for {self.format}; got None. Or pass symmetric=True")
