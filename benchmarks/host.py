@@ -21,8 +21,8 @@ from suite import LLAMA_8B
 
 import kgen
 from kgen.kernels.space import M_BUCKETS
+from kgen.kernels.steps import Input, steps
 from kgen.runtime.devices import required_gpu
-from kgen.select import dispatch
 
 Bars = Iterator[tuple[str, float, float]]  # what, measured, the most allowed
 DEVICE = "cuda"
@@ -76,7 +76,7 @@ def warm_call() -> Bars:
         # Taken in turns, so that a slow moment of the host falls on all alike.
         rounds = [[seconds(call, 200) for call in calls.values()] for _ in range(25)]
         theirs, *ours = (1e6 * statistics.median(times) for times in zip(*rounds))
-        launches = len(dispatch.kernels_for(kernel.spec, floats=True))
+        launches = len(steps(kernel.spec, Input(floats=True)))
         for name, us in zip(list(calls)[1:], ours):
             what = f"{name}, {scheme} M={m}, {launches} launches, us (F.linear {theirs:.1f})"
             yield what, us, theirs * (1 + launches) / 2

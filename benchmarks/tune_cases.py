@@ -10,13 +10,14 @@ from pathlib import Path
 from suite import Case, add_case_arguments, chosen_cases
 
 from kgen.formats import Format
-from kgen.layer import Layer
-from kgen.program import HOPPER
-from kgen.tuning.search import problems_for, tune
+from kgen.formats.weights.borrowed import laid_out
+from kgen.jit.program import HOPPER
+from kgen.kernels.problem import Problem
+from kgen.tuning.search import points_for, tune
 
 
-def layer_of(case: Case) -> Layer:
-    return Layer(Format(case.base, **case.options), case.n, case.k, HOPPER, experts=case.experts)
+def problem_of(case: Case) -> Problem:
+    return Problem(Format(case.base, **case.options), case.n, case.k, HOPPER, experts=case.experts)
 
 
 def borrows(case: Case) -> bool:
@@ -32,12 +33,14 @@ def main() -> int:
     parser.add_argument("-j", "--jobs", type=int)
     args = parser.parse_args()
     cases = chosen_cases(args)
-    layers = [(layer_of(case), case.m) for case in cases]
-    layers += [
-        (replace(layer, storage="rows"), m) for (layer, m), case in zip(layers, cases) if borrows(case)
+    problems = [(problem_of(case), case.m) for case in cases]
+    problems += [
+        (replace(problem, weights=laid_out(problem.format, "rows")), m)
+        for (problem, m), case in zip(problems, cases)
+        if borrows(case)
     ]
-    problems = [problem for layer, m in layers for problem in problems_for(layer, m)]
-    return tune(list(dict.fromkeys(problems)), args.table, args.budget, args.jobs)
+    points = [point for problem, m in problems for point in points_for(problem, m)]
+    return tune(list(dict.fromkeys(points)), args.table, args.budget, args.jobs)
 
 
 if __name__ == "__main__":
