@@ -13,6 +13,7 @@ from kgen.jit import jobs, nvrtc
 from kgen.jit.program import ARCHITECTURES, capability
 from kgen.kernels.problem import Problem
 from kgen.kernels.render import render
+from kgen.kernels.steps import Input, steps
 from kgen.select import dispatch
 from tests.sandbox import ROOT, empty_cache, python
 
@@ -77,8 +78,6 @@ def test_every_family_compiles_from_the_wheel_alone_without_spills(arch, major, 
         dispatch.dispatch_table(Problem(Format(scheme), 4096, 4096, arch), True) for scheme in schemes
     ]
     specs = [dispatch_table.choose(m, 132) for dispatch_table in dispatch_tables for m in (1, 4096)]
-    results = jobs.compile_all(
-        render(kernel) for spec in specs for kernel in dispatch.kernels_for(spec, True)
-    )
+    results = jobs.compile_all(render(kernel) for spec in specs for kernel in steps(spec, Input(floats=True)))
     assert [result.failure for result in results if result.failure] == []
     assert [result.program.name for result in results if result.spill_bytes] == []

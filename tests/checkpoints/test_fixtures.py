@@ -6,7 +6,7 @@ import torch
 import kgen
 from kgen.checkpoints.methods import method_of
 from kgen.checkpoints.reader import Reader
-from kgen.quant import reference
+from kgen.common.tensors import to_nibbles
 from tests.checkpoints.files import NAMES, opened
 from tests.layers import assert_matches_reference, normal, relative_error, same_layer
 
@@ -55,13 +55,11 @@ def test_orbitquant_derives_its_own_rotation_and_levels(fixtures, device):
     file = opened(fixtures, "orbitquant_w4a4", device)
     w = kgen.from_checkpoint(file.tensors, file.config)
     layer = w.to("cpu")._plain()
-    assert torch.equal(layer.coding.permutation, file.permutation)
-    assert torch.equal(layer.coding.signs, file.signs)
-    assert torch.equal(
-        reference.to_nibbles(layer.codes).flatten(), file.tensors["packed_weight_indices"].cpu()
-    )
+    assert torch.equal(layer.tensors["permutation"], file.permutation)
+    assert torch.equal(layer.tensors["signs"], file.signs)
+    assert torch.equal(to_nibbles(layer.codes).flatten(), file.tensors["packed_weight_indices"].cpu())
     midpoints = (file.centroids[1:] + file.centroids[:-1]) / 2
-    assert torch.allclose(layer.coding.boundaries, midpoints, rtol=1e-4, atol=1e-8)
+    assert torch.allclose(layer.tensors["boundaries"], midpoints, rtol=1e-4, atol=1e-8)
     assert relative_error(kgen.linear(file.input.to(device), w), file.output) < 0.006
 
 

@@ -5,8 +5,8 @@ import torch
 
 import kgen
 from kgen.checkpoints.reader import Reader
+from kgen.formats.activations.rotated import RotatedActivations, seeded_rotation
 from kgen.formats.lloyd_max import lloyd_max_levels
-from kgen.formats.rotation import seeded_rotation, unrotate
 from tests.checkpoints.files import changed, opened, words
 from tests.layers import assert_matches_reference, integers, normal, relative_error
 
@@ -163,7 +163,8 @@ def test_a_two_bit_orbitquant_model_may_keep_layers_wider(fixtures, device, bits
     tensors = {"packed_weight_indices": stream.to(device), "row_norms": norms.to(device)}
     w = kgen.from_checkpoint(tensors, config, shape=(96, 384))
     rotated = torch.tensor(lloyd_max_levels(384, bits))[codes.int()] * norms[:, None]
-    assert relative_error(w.dequantize(), unrotate(rotated, *seeded_rotation(384, 7), 32)) < 0.004
+    rotation = dict(zip(("permutation", "signs"), seeded_rotation(384, 7)))
+    assert relative_error(w.dequantize(), RotatedActivations(32).unrotated(rotated, rotation)) < 0.004
 
     x = normal(5, 384, dtype=torch.float16, device=device)
     tokens = kgen.quantize_activation(x, w)

@@ -21,6 +21,7 @@ from kgen.kernels.mainloops import MmaSpec
 from kgen.kernels.problem import Problem
 from kgen.kernels.prologues import GatherSpec
 from kgen.kernels.render import render
+from kgen.kernels.steps import Input, steps
 from kgen.select import dispatch, tables
 from tests.layers import assert_matches_reference, normal, random_weight
 from tests.mock_driver import mocked
@@ -47,7 +48,7 @@ def test_every_m_on_every_card_resolves_to_the_prebuilt_set(scheme):
         chosen = {dispatch_table.choose(m, 132) for m in range(1, 16385)}
         chosen |= {dispatch_table.choose(m, sms) for m in range(1, 16385, 97) for sms in (16, 78, 114)}
         assert len(chosen) <= 10
-        asked |= {render(kernel) for spec in chosen for kernel in dispatch.kernels_for(spec, floats)}
+        asked |= {render(kernel) for spec in chosen for kernel in steps(spec, Input(floats))}
     if scheme == "w4a16":  # for weights in act-order
         asked.add(render(GatherSpec("sm_90a", 4096)))
     assert asked == set(prebuild.programs_of(layer))

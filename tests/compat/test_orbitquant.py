@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import kgen
+from kgen.common.tensors import from_nibbles, to_nibbles
 from kgen.compat.orbitquant import matmul_packed_w4a4_int8, quantize_activations_packed_w4
-from kgen.formats.rotation import seeded_rotation
-from kgen.quant import reference
+from kgen.formats.activations.rotated import quantize_rotated, seeded_rotation
 from tests.layers import integers, normal, vector
 
 
@@ -42,9 +42,9 @@ def test_the_block_size_follows_inv_sqrt_block(anywhere, k, size):
     packed, norms = quantize_activations_packed_w4(
         *(t.to(anywhere) for t in tensors), inv_sqrt_block=size**-0.5
     )
-    codes, _ = reference.quantize_rotated(*tensors, size)
+    codes, _ = quantize_rotated(*tensors, size)
     assert packed.is_contiguous() and norms.shape == (2, 3)
-    assert (reference.from_nibbles(packed.cpu(), k) != codes).sum() <= 1  # a tie
+    assert (from_nibbles(packed.cpu(), k) != codes).sum() <= 1  # a tie
 
 
 @pytest.mark.parametrize(("m", "k", "offset"), [(3, 37, 0), (3, 96, 0), (130, 96, 0), (3, 128, 1)])
@@ -54,8 +54,8 @@ def test_ragged_and_misaligned_weights_are_read_afresh_on_each_call(anywhere, m,
     w = torch.empty(offset + (n * k + 1) // 2, dtype=torch.uint8, device=anywhere)[offset:]
     for seed in 1, 2:
         codes = integers(0, 16, n, k, device=anywhere, seed=seed)
-        w.copy_(reference.to_nibbles(codes.flatten()))
-        x, keywords = reference.to_nibbles(tokens), {"activation_scale": 1, "weight_scale": 1}
+        w.copy_(to_nibbles(codes.flatten()))
+        x, keywords = to_nibbles(tokens), {"activation_scale": 1, "weight_scale": 1}
         y = multiply(x, w, ones[:m], ones[:n], *books.split(16), k, output_dtype=torch.float32, **keywords)
         assert torch.equal(y.double(), books[tokens.int()].double() @ books[16 + codes.int()].double().T)
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import kgen
 from kgen import Format, Weight
-from kgen.formats.rotation import seeded_rotation
+from kgen.formats.activations.rotated import seeded_rotation
 from tests.layers import integers, normal, random_layer, relative_error, same_layer
 
 
@@ -21,8 +21,10 @@ def scattered(format, n, k, seed=0, order_seed=0):
     g_idx = (
         torch.arange(k) if order_seed is None else seeded_rotation(k, order_seed)[0]
     ) // format.group_size
-    matrix = (layer.codes.double() - layer.zeros[:, g_idx]) * layer.scales[:, g_idx]
-    return Weight.from_codes(format, layer.codes, layer.scales, layer.zeros, g_idx=g_idx), matrix.float()
+    matrix = (layer.codes.double() - layer.tensors["zeros"][:, g_idx]) * layer.scales[:, g_idx]
+    return Weight.from_codes(
+        format, layer.codes, layer.scales, layer.tensors["zeros"], g_idx=g_idx
+    ), matrix.float()
 
 
 def assert_shards_sum(w, matrix, cuts, device):
@@ -143,7 +145,7 @@ def test_copy_refuses_other_padding():
         ("w4a16", torch.zeros(2048), "g_idx must be torch.uint8"),
         ("w4a16", torch.zeros(5, dtype=torch.int32), r"g_idx must have shape \[2048\]"),
         ("w4a16", torch.arange(2048), "at most 131071 with each group padded"),
-        ("w4a8", torch.arange(2048), "w4a8 has no groups"),
+        ("w4a8", torch.arange(2048), "g_idx must be None: .*w4a8.* has none"),
     ],
 )
 def test_a_wrong_index_is_refused_at_pack_time(scheme, g_idx, cause):

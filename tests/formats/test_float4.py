@@ -5,12 +5,13 @@ import torch
 
 import kgen
 from kgen import Weight
+from kgen.formats import LevelFormat
 from kgen.formats.registry import SCHEMES
 from tests.layers import normal, relative_error
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 CODES = (torch.arange(128) * 7 // 3 % 16).to(torch.uint8)
-FLOAT4 = [name for name, scheme in SCHEMES.items() if scheme.levels and scheme.bits == 4]
+FLOAT4 = [name for name, scheme in SCHEMES.items() if issubclass(scheme, LevelFormat) and scheme.bits == 4]
 
 
 def through_the_kernels(w, dtype, device):
@@ -75,14 +76,14 @@ def test_quantize_takes_weights_of_any_size(scheme, size):
         ("mxfp4", 3.0, {}, "must be powers of two"),
         ("mxfp4", 0.0, {}, "must be powers of two"),
         ("mxfp4", -1.0, {}, "must be powers of two"),
-        ("mxfp4", 1.0, {"global_scale": 1.0}, "mxfp4 has no global scale"),
+        ("mxfp4", 1.0, {"global_scale": 1.0}, "global_scale must be None: .*mxfp4.* has none"),
         ("nvfp4", 1.01, {"global_scale": 1.0}, "must be e4m3 values"),
         ("nvfp4", -1.0, {"global_scale": 1.0}, "must be e4m3 values"),
         ("nvfp4", 1.0, {}, "global_scale must be given"),
         ("nvfp4", 1.0, {"global_scale": 0.0}, "global_scale must be positive"),
         ("nf4", 1.0, {"levels": torch.ones(8)}, r"levels must have shape \[16\]"),
         ("nf4", 1.0, {"levels": torch.full((16,), torch.nan)}, "the largest of levels"),
-        ("nf4", 1.0, {"zeros": torch.ones(1, 1, dtype=torch.int32)}, "nf4 has no zero points"),
+        ("nf4", 1.0, {"zeros": torch.ones(1, 1, dtype=torch.int32)}, "zeros must be None: .*nf4.* has none"),
     ],
 )
 def test_what_cannot_be_held_is_refused(scheme, scale, more, message):

@@ -51,7 +51,7 @@ def test_an_interrupted_run_resumes(folder):
     # The second kernel's lock is held, so the run is certain to be cut off there.
     # A shell's background jobs inherit an ignored SIGINT.
     script = TINY + "import signal\nsignal.signal(signal.SIGINT, signal.default_int_handler)\n"
-    script += f"from kgen import jobs\njobs.compile_all([tiny, {tiny(3)!r}], jobs=1)"
+    script += f"from kgen.jit import jobs\njobs.compile_all([tiny, {tiny(3)!r}], jobs=1)"
     with cache.turn_to_compile(folder, entry.key_of(tiny(3))), start("-c", script) as child:
         while child.poll() is None and not list(folder.glob("*.nvrtc*")):
             time.sleep(0.05)

@@ -5,9 +5,8 @@ import pytest
 import kgen
 from kgen.formats import Format
 from kgen.jit.program import HOPPER
-from kgen.kernels.mainloops import WgmmaRsSpec, WgmmaSsSpec
+from kgen.kernels.mainloops import WgmmaRsSpec, WgmmaSsSpec, wgmma
 from kgen.kernels.problem import Problem
-from kgen.runtime import boxes
 from tests.emulator import KernelFault, emulated
 from tests.layers import assert_matches_reference, normal, random_weight
 
@@ -32,6 +31,6 @@ def test_no_box_passes_the_last_row(kind, scheme, n, pair):
 
 
 def test_a_whole_box_would(monkeypatch):
-    monkeypatch.setattr(boxes, "busiest", lambda layer, m: 0)
+    monkeypatch.setattr(wgmma, "busiest", lambda problem, m: 0)
     with pytest.raises(KernelFault, match="passes the last row"):
         multiply(WgmmaSsSpec, "fp8", 65, 70, 1)

@@ -9,6 +9,7 @@ from kgen.commands.model_config import ModelConfig
 from kgen.errors import KgenError
 from kgen.formats import Format
 from kgen.formats.spelling import spell_format
+from kgen.formats.weights.borrowed import laid_out
 from kgen.kernels import manifest, space
 from kgen.kernels.compat import TransposeScalesSpec, bitnet_problem, gptq_problem
 from kgen.kernels.problem import Problem
@@ -55,7 +56,7 @@ def saved(tmp_path):
 def test_every_kind_of_need_survives_a_manifest(saved):
     needs = [
         LAYER,
-        Problem(Format("fp8"), 8, 128, "sm_89", "f16", "bf16", "bytes", scale_rows=1),
+        Problem(laid_out(Format("fp8"), "bytes", scale_rows=1), 8, 128, "sm_89", "f16", "bf16"),
         bitnet_problem("sm_80", (16, 32), 256),
         gptq_problem("sm_86", 3, 32, 8, 64, "f16"),
         space.candidates(LAYER, 100)[-1],
@@ -83,7 +84,7 @@ ROTATE = {"version": 1, "kernel": "rotate", "arch": "sm_80", "k": 64, "hadamard"
     ("line", "cause"),
     [
         (LINE | {"version": 2}, "version must be 1; got 2"),
-        (LINE | {"n": "96"}, "n must be an integer"),
+        (LINE | {"n": "96"}, "n cannot be '96': input should be a valid integer"),
         (LINE | {"k": 0}, "k must be from 1"),
         (LINE | {"exact": "yes"}, "exact cannot be 'yes'"),
         (LINE | {"storage": "x; y"}, "storage must be one of"),

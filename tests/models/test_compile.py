@@ -11,7 +11,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
 
 import kgen
-from kgen.runtime.gemm import Gemm
+from kgen.runtime.call import Call
 from tests.layers import normal, random_weight
 
 N, K = 40, 256
@@ -28,13 +28,25 @@ def compiled(function, **options):
     return torch.compile(function, backend=counter, fullgraph=True, **options), counter
 
 
-def kernels_run(call):
-    with patch.object(Gemm, "__call__", autospec=True, side_effect=Gemm.__call__) as spy:
-        return call(), [arguments.args[0].spec for arguments in spy.call_args_list]
+@pytest.fixture
+def kernels_run(monkeypatch):
+    """Gives a call's result, and the GEMMs that it ran."""
+    specs, for_shape = [], Call.for_shape
+
+    def noting(steps, *shape):
+        run = for_shape(steps, *shape)
+        return lambda *arguments: specs.append(steps._spec) or run(*arguments)
+
+    def watched(call):
+        specs.clear()
+        return call(), specs.copy()
+
+    monkeypatch.setattr(Call, "for_shape", noting)
+    return watched
 
 
 @pytest.mark.parametrize("as_module", [False, True], ids=["function", "module"])
-def test_one_graph_serves_every_m_with_the_kernel_that_eager_picks(device, as_module):
+def test_one_graph_serves_every_m_with_the_kernel_that_eager_picks(device, as_module, kernels_run):
     w, bias = random_weight("w4a16", N, K, device), normal(N, device=device)
     eager = kgen.Linear(w, bias) if as_module else lambda x: kgen.linear(x, w, bias)
     fast, counter = compiled(eager, dynamic=True)

@@ -105,7 +105,7 @@ def test_forward_works_with_gradients_on_and_backward_says_why_not(device, wante
 
 def test_plain_calls_bypass_the_dispatcher():
     module, x = layer(), normal(3, K)
-    with patch("kgen.tracing.linear") as operator:
+    with patch("kgen.ops.tracing.linear") as operator:
         module(x)
         with torch.no_grad():
             module(x.requires_grad_())

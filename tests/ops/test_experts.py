@@ -8,7 +8,7 @@ import torch
 
 import kgen
 from kgen import Weight, prebuild
-from kgen.formats import Format
+from kgen.formats import Format, weight_format
 from kgen.formats.registry import SCHEMES
 from kgen.jit.program import HOPPER
 from kgen.kernels.problem import Problem
@@ -39,7 +39,7 @@ def one_by_one(x, w, counts, bias=None):
 
 def assert_close(y, expected, scheme):
     assert y.shape == expected.shape and y.dtype == expected.dtype
-    exact = SCHEMES[scheme].activation == "int8"
+    exact = weight_format(Format(scheme)).activations.value_dtype == "int8"
     assert torch.equal(y, expected) if exact else relative_error(y, expected) < 0.006
 
 

@@ -61,7 +61,7 @@ def test_equal_requests_share_one_kernel_however_they_are_spelled():
         ({"spec": replace(MMA, depth=[1])}, TypeError, "must be integers"),
         ({"spec": replace(MMA, warps_k=0)}, ValueError, "must be positive"),
         ({"spec": replace(MMA, depth=10**9)}, ValueError, "more registers"),
-        ({"spec": replace(MMA, fused=True)}, ValueError, "no preparation to fuse"),
+        ({"spec": replace(MMA, fused=True)}, ValueError, "no prologue to fuse"),
         ({"spec": replace(MMA, fused=-1)}, ValueError, "by warp or not at all"),
         ({"spec": replace(WGMMA, columns=12)}, ValueError, "no such width"),
         ({"spec": replace(WGMMA, split=-1, pair=-1)}, ValueError, "a cluster is"),

@@ -1,24 +1,24 @@
 """The reference and the quantizers, against the originals' recorded outputs."""
 
 import math
-import subprocess
+import re
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kgen.formats.rotation import hadamard, seeded_rotation
 from safetensors.torch import load_file
 
 import kgen
 from kgen.common.bit_stream import from_bit_stream
-from kgen.formats import plain
+from kgen.common.tensors import from_nibbles, temporaries_within, to_nibbles
+from kgen.formats.activations.int8 import quantize_int8
+from kgen.formats.activations.rotated import hadamard, quantize_rotated, seeded_rotation
 from kgen.formats.lloyd_max import fit_int8, lloyd_max_levels
 from kgen.quant import reference
 from kgen.quant.quantizing import quantize_plain
-from tests.layers import FORMATS, formats, random_layer, relative_error, same_layer, vector
+from tests.layers import FORMATS, formats, normal, random_layer, relative_error, same_layer, vector
 
 E4M3 = torch.float8_e4m3fn
 
@@ -28,7 +28,7 @@ def test_w4a4_vectors(fixtures, name):
     v = vector(fixtures, name)
     w = kgen.Weight.from_codes(
         "w4a4",
-        reference.from_nibbles(v.w.view(-1, 256), 512),
+        from_nibbles(v.w.view(-1, 256), 512),
         v.row_norms,
         codebook=v.weight_codes,
         step=0.04,
@@ -43,8 +43,8 @@ def test_w4a4_vectors(fixtures, name):
 
 def test_w4a4_activation_vector(fixtures):
     v = vector(fixtures, "w4a4_quantize")
-    codes, norms = reference.quantize_rotated(v.x, v.permutation, v.signs, v.boundaries, 512)
-    assert torch.equal(reference.to_nibbles(codes), v.packed)
+    codes, norms = quantize_rotated(v.x, v.permutation, v.signs, v.boundaries, 512)
+    assert torch.equal(to_nibbles(codes), v.packed)
     torch.testing.assert_close(norms, v.norms, rtol=1e-6, atol=0)
 
 
@@ -87,7 +87,7 @@ def test_levels_and_rotation_are_orbitquants(fixtures):
     torch.testing.assert_close(torch.tensor(lloyd_max_levels(384)), expected["centroids"], rtol=2e-6, atol=0)
     permutation, signs = seeded_rotation(384)
     assert torch.equal(permutation, expected["permutation"]) and torch.equal(signs, expected["signs"])
-    codes = reference.from_nibbles(stored["layer.packed_weight_indices"].view(96, -1), 384)
+    codes = from_nibbles(stored["layer.packed_weight_indices"].view(96, -1), 384)
     w = kgen.Weight.from_codes("w4a4", codes, stored["layer.row_norms"])
     assert relative_error(w.dequantize(), expected["weight"]) < 5e-3  # the codebook's fit to int8
     assert relative_error(reference.linear(expected["input"], w._plain()), expected["output"]) < 0.03
@@ -95,9 +95,9 @@ def test_levels_and_rotation_are_orbitquants(fixtures):
 
 def test_levels_match_the_closed_forms():
     assert lloyd_max_levels(3) == pytest.approx([(2 * i - 15) / 16 for i in range(16)], abs=1e-5)  # uniform
-    normal = [0.1284, 0.3880, 0.6568, 0.9423, 1.2562, 1.6180, 2.0690, 2.7326]  # Max, 1960
+    gaussian = [0.1284, 0.3880, 0.6568, 0.9423, 1.2562, 1.6180, 2.0690, 2.7326]  # Max, 1960
     assert [level * math.sqrt(131071) for level in lloyd_max_levels(131071)[8:]] == pytest.approx(
-        normal, abs=3e-4
+        gaussian, abs=3e-4
     )
 
 
@@ -116,7 +116,7 @@ def test_hadamard_is_sylvesters():
 
 def test_int8_tokens_round_to_even_and_keep_nan_in_the_scale():
     x = torch.tensor([[127, 0.5, 1.5, -2.5], [0, 0, 0, 0], [1, math.nan, 2, 3]])
-    values, scales = reference.quantize_int8(x)
+    values, scales = quantize_int8(x)
     assert values.tolist() == [[127, 0, 2, -2], [0] * 4, [0] * 4]
     assert scales[0] == 1 and 0 < scales[1] < 1e-12 and scales[2].isnan()
 
@@ -137,7 +137,7 @@ WEIGHT_ERROR = {
 
 
 @pytest.mark.parametrize("format", FORMATS, ids=str)
-def test_quantize_is_as_close_as_its_bits_allow(format, monkeypatch):
+def test_quantize_is_as_close_as_its_bits_allow(format):
     generator = torch.Generator().manual_seed(0)
     weight, x = torch.randn(300, 456, generator=generator), torch.randn(5, 456, generator=generator)
     weight[3] = 0
@@ -146,9 +146,9 @@ def test_quantize_is_as_close_as_its_bits_allow(format, monkeypatch):
     assert relative_error(w.dequantize(), weight) < WEIGHT_ERROR.get(format.scheme, 0.01)
     y = reference.linear(x, w._plain())
     assert relative_error(y, x @ w.dequantize().T) < {"w4a4": 0.11, "fp8": 0.03}.get(format.scheme, 0.01)
-    monkeypatch.setattr(plain, "_chunk_values", SimpleNamespace(get=lambda: 1))
-    assert same_layer(quantize_plain(weight, format), w._plain())
-    torch.testing.assert_close(reference.linear(x, w._plain()), y)
+    with temporaries_within(0):
+        assert same_layer(quantize_plain(weight, format), w._plain())
+        torch.testing.assert_close(reference.linear(x, w._plain()), y)
 
 
 def test_a_ternary_weight_survives_quantize():
@@ -183,6 +183,22 @@ def test_quantize_names_what_is_wrong(weight, error, message):
     assert isinstance(caught.value, kgen.KgenError)
 
 
-def test_the_reference_does_not_load_the_packer():
-    script = "import sys, kgen.quant.reference; print('kgen.weight.packing' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "False"
+@pytest.mark.parametrize("format", FORMATS, ids=str)
+def test_the_reference_calls_no_packer(format):
+    """Or else a fault in the packing could cancel out."""
+    layer, x, called = random_layer(format, 4, 256), normal(3, 256), set()
+    offsets, rows = torch.tensor([0, 1, 3]), torch.tensor([2, 0, 1])
+
+    def note(frame, event, _):
+        if frame.f_globals.get("__name__", "").startswith("kgen."):
+            called.add(frame.f_code.co_name)
+
+    sys.setprofile(note)
+    try:
+        reference.linear(x, layer)
+        reference.grouped_linear(x, lambda expert: layer, offsets, None, rows, torch.empty(3, 4))
+        reference.dequantize(layer)
+    finally:
+        sys.setprofile(None)
+    assert {"operands", "scaled", "dequantize"} <= called
+    assert not [name for name in called if re.match(r"(un)?pack(_|$)|(to|from)_(lanes|words)", name)]

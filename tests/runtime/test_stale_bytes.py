@@ -13,23 +13,24 @@ import kgen
 from kgen.compat import bitnet, deep_gemm, gptq, infinicore, orbitquant
 from kgen.kernels import space
 from kgen.kernels.mainloops import MmaSpec
-from kgen.runtime import gemm
+from kgen.kernels.steps import Input
+from kgen.runtime.call import Plan, loaded
 from tests.layers import assert_matches_reference, integers, normal, random_weight
 
 pytestmark = pytest.mark.gpu
 GPU, M, N, K, SLOW_K = "cuda", 8, 128, 256, 65536
 
 
-def spec_on(layer, mainloop, m=M, fused=False):
-    for spec in space.candidates(layer, m):
+def spec_on(problem, mainloop, m=M, fused=False):
+    for spec in space.candidates(problem, m):
         if (spec.mainloop, spec.fused) == (mainloop, fused):
             return spec
-    pytest.skip(f"{layer.arch} has no {mainloop}")
+    pytest.skip(f"{problem.arch} has no {mainloop}")
 
 
 def kernel_on(scheme, mainloop, fused=False):
-    layer = kgen.get_kernel(scheme, 1, N, K).spec.layer
-    return kgen.get_kernel(scheme, M, N, K, spec=spec_on(layer, mainloop, 4 if fused else M, fused))
+    problem = kgen.get_kernel(scheme, 1, N, K).spec.problem
+    return kgen.get_kernel(scheme, M, N, K, spec=spec_on(problem, mainloop, 4 if fused else M, fused))
 
 
 def slow_writer(target):
@@ -39,8 +40,8 @@ def slow_writer(target):
     zeros = torch.zeros(len(out), SLOW_K, dtype=torch.int8, device=GPU)
     x = kgen.Activation(zeros, torch.ones(len(out), device=GPU), "w8a8", torch.bfloat16)
     bias = integers(0x38, 0x40, 32, device=GPU).view(torch.bfloat16)
-    layer = replace(kgen.get_kernel("w8a8", 1, N, K).spec.layer, n=16, k=SLOW_K)
-    one_warp = MmaSpec(layer, tokens=32, row_tiles=1, warps_n=1, warps_k=1, depth=1)
+    problem = replace(kgen.get_kernel("w8a8", 1, N, K).spec.problem, n=16, k=SLOW_K)
+    one_warp = MmaSpec(problem, tokens=32, row_tiles=1, warps_n=1, warps_k=1, depth=1)
     kernel = kgen.get_kernel("w8a8", 32, 16, SLOW_K, spec=one_warp)
     return lambda: kernel(x, w, bias, out=out)
 
@@ -158,10 +159,11 @@ def test_a_drop_in_sees_a_weight_that_was_just_overwritten(drop_in, mainloop, mo
 
     def multiply(plan, w, x, scales, bias=None, out=None):
         if plan not in chosen:
-            chosen[plan] = gemm.loaded(plan.gpu, spec_on(plan.layer, mainloop))
-        return chosen[plan](w, x, scales, bias, out)
+            floats = not plan.problem.activations.quantized
+            chosen[plan] = loaded(plan.gpu, spec_on(plan.problem, mainloop), Input(floats))
+        return chosen[plan].for_shape(x.shape, x.dtype)(w, x, scales, bias, out)
 
-    monkeypatch.setattr(gemm.Plan, "multiply", multiply)
+    monkeypatch.setattr(Plan, "multiply", multiply)
     call, weights = drop_in()
     for target in weights:
         assert_sees_new_bytes(call, target)

@@ -9,6 +9,7 @@ import pytest
 import kgen
 from kgen import prebuild
 from kgen.__main__ import main
+from kgen.formats.weights.borrowed import laid_out
 from kgen.kernels import space
 from kgen.kernels.problem import Problem
 from kgen.select import dispatch, picks, tables
@@ -74,7 +75,7 @@ def test_prebuild_leaves_its_picks_with_its_kernels(folder, tmp_path, monkeypatc
         {"layer": replace(LAYER, k=512)},
         {"layer": replace(LAYER, arch="sm_80")},
         {"layer": replace(LAYER, out_dtype="f32")},
-        {"layer": replace(LAYER, storage="rows")},
+        {"layer": replace(LAYER, weights=laid_out(LAYER.format, "rows"))},
     ],
 )
 def test_another_layer_or_input_is_ranked_for_itself(rankings, other):
@@ -93,7 +94,7 @@ def test_a_table_overrules_picks_and_those_that_inherit_from_them(tmp_path, monk
     assert rankings == [8]
 
 
-@pytest.mark.parametrize("edited", ["space.py", "runtime/cost_weights.json"])
+@pytest.mark.parametrize("edited", ["kernels/space.py", "select/data/cost_weights.json"])
 def test_a_copy_of_kgen_shares_picks_until_it_is_edited(folder, tmp_path, edited):
     start([1])
     copy = shutil.copytree(ROOT / "kgen", tmp_path / "venv/kgen", copy_function=shutil.copyfile)

@@ -83,14 +83,14 @@ def test_an_earlier_table_wins_for_both_kinds_of_input(use):
     first, later, fused = (
         slowest(1),
         slowest(1, rank=2),
-        next(filter(dispatch.takes_floats, space.specs(LAYER))),
+        next(spec for spec in space.specs(LAYER) if spec.takes_floats),
     )
     use({KEY: {1: first.tiling}}, {KEY: {1: later.tiling, 8: later.tiling}, FLOATS_KEY: {1: fused.tiling}})
     assert (chosen(1), chosen(1, floats=True), chosen(8)) == (first, first, later)
 
 
 def test_only_floats_get_a_kernel_that_quantizes(use):
-    fused = next(filter(dispatch.takes_floats, space.specs(LAYER)))
+    fused = next(spec for spec in space.specs(LAYER) if spec.takes_floats)
     use({KEY: {1: slowest(1).tiling, 8: fused.tiling}, FLOATS_KEY: {1: fused.tiling}})
     assert (chosen(1), chosen(1, floats=True)) == (slowest(1), fused)
     assert chosen(8) == dispatch.ranked(LAYER, 8, False)[0]

@@ -6,7 +6,6 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kgen.runtime.gemm import Gemm
 
 from generators import sweep
 from generators.case import Case
@@ -16,7 +15,7 @@ from generators.trial import Trial
 from generators.workers import run_all
 from kgen.common.sizes import MAX_K, MAX_M
 from kgen.errors import DeviceError
-from kgen.formats import Format
+from kgen.formats import Format, weight_format
 from kgen.formats.registry import SCHEMES
 from kgen.jit.jobs import compile_all
 from kgen.jit.program import ARCHITECTURES, HOPPER
@@ -24,9 +23,10 @@ from kgen.kernels import space
 from kgen.kernels.mainloops import MAINLOOPS
 from kgen.kernels.problem import Problem
 from kgen.runtime.devices import required_gpu
-from kgen.select.dispatch import takes_floats
 
-INTEGER_SCHEMES = [name for name, scheme in SCHEMES.items() if scheme.activation in ("int8", "codebook")]
+INTEGER_SCHEMES = [
+    name for name in SCHEMES if weight_format(Format(name)).activations.operand("bf16") == "i8"
+]
 
 
 @cache
@@ -90,7 +90,7 @@ def test_every_kind_of_layer_has_a_kernel_for_any_m(arch):
     every = (problem for scheme in SCHEMES for problem in sweep.problems(scheme, arch, shapes))
     for problem in (problem for problem in every if problem.dtype == "bf16" and problem.out_dtype == "f32"):
         for m in (1, 32 * (problem.experts or 1), MAX_M):
-            assert not all(map(takes_floats, space.candidates(problem, m))), (problem, m)
+            assert not all(spec.takes_floats for spec in space.candidates(problem, m)), (problem, m)
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -111,7 +111,7 @@ def test_the_gpu_gives_the_emulators_bits(scheme):
     def output(spec, device):
         m, device = spec.tokens + 1, torch.device(device)
         trial = Trial(spec, m, Dice(0, torch.device("cpu")), device)
-        out = trial.run(Gemm(with_few_sms(required_gpu(device)), spec), m, turn=0)
+        out = trial.run(with_few_sms(required_gpu(device)), m, turn=0)
         return out.matrix.cpu().view(torch.uint8)
 
     gpu = required_gpu("cuda")

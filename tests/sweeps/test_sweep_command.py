@@ -126,7 +126,7 @@ def test_workers_outlive_a_fault_and_a_crash():
     assert outcomes == {
         "raise": "RuntimeError: a fault",
         "a": None,
-        "die": "its worker died with status 3",
+        "die": "its worker died",
         "b": None,
     }
 

@@ -12,7 +12,7 @@ from kgen.jit.program import HOPPER
 from kgen.kernels import space
 from kgen.kernels.problem import Problem
 from kgen.kernels.render import render
-from kgen.runtime import gemm
+from kgen.runtime import call
 from tests.emulator import KernelFault
 
 pytestmark = pytest.mark.usefixtures("emulator")
@@ -86,7 +86,7 @@ def test_a_planted_fault_is_found(name, monkeypatch):
     source, count = re.subn(pattern, replacement, sound.source)
     assert count, "the templates have changed: plant this fault anew"
     monkeypatch.setattr(
-        gemm, "render", lambda spec: replace(sound, source=source) if spec == case.spec else render(spec)
+        call, "render", lambda spec: replace(sound, source=source) if spec == case.spec else render(spec)
     )
     assert re.search(complaint, verdict(case) or "it passed")
 

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import kgen
+from kgen.formats.weights.borrowed import laid_out
 from kgen.jit import jobs
 from kgen.jit.jobs import compile_all
 from kgen.kernels.mainloops import MmaSpec
@@ -287,7 +288,7 @@ def test_the_bench_times_a_right_kernel_and_refuses_a_wrong_one(scheme):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("changes", [{"experts": 4}, {"storage": "rows"}])
+@pytest.mark.parametrize("changes", [{"experts": 4}, {"weights": laid_out(kgen.Format("fp8"), "rows")}])
 def test_the_bench_times_experts_and_borrowed_weights(changes):
     problem = replace(kgen.get_kernel("fp8", M, 64, 256).spec.problem, **changes)
     timer = bench.Bench(problem)

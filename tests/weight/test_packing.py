@@ -1,4 +1,4 @@
-from types import SimpleNamespace
+from pathlib import Path
 
 import pytest
 import torch
@@ -7,22 +7,27 @@ from hypothesis import strategies as st
 
 from kgen.common.bit_stream import to_bit_stream
 from kgen.common.sizes import round_up
-from kgen.formats import Format, plain, scheme_of
+from kgen.common.tensors import temporaries_within
+from kgen.formats import Format, weight_format
 from kgen.weight import packing, saved
 from tests.layers import DEFAULTS, formats, random_layer, same_layer
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 
 
+def decoder_of(scheme):
+    return Path(scheme.decoder).stem
+
+
 def read_code(row, scheme, k):
     """One stored code, found as a kernel finds it: by segment, 32-bit word and bit."""
-    if scheme.decoder in ("bytes", "codebook"):
+    if decoder_of(scheme) in ("bytes", "codebook"):
         return int.from_bytes(row, "little") >> k * scheme.bits & (1 << scheme.bits) - 1
-    size = scheme.operand_bytes
+    size = scheme.activations.operand_bytes
     block, within = divmod(k, scheme.block_k)
     field, position = divmod(within, 64 // size)
     word, slot = divmod(position, 4 // size)
-    if scheme.decoder == "table":
+    if decoder_of(scheme) == "table":
         return row[block * 64 + 4 * word + field] >> 4 * slot & 15
 
     def bits_at(segment, bit, count):
@@ -37,12 +42,12 @@ def read_code(row, scheme, k):
 
 @pytest.mark.parametrize("format", DEFAULTS, ids=str)
 def test_codes_sit_where_kernels_look_and_padding_is_zero(format):
-    scheme, k = scheme_of(format), 1101
+    scheme, k = weight_format(format), 1101
     layer = random_layer(format, 2, k)
     packed = packing.pack(layer)["codes"]
     assert packed.shape == (2, scheme.row_bytes(k))
-    stored = layer.codes + (1 << format.bits - 1) if scheme.decoder == "signed" else layer.codes
-    stored = stored % 8 * 2 + stored // 8 if scheme.decoder == "e2m1" else stored
+    stored = layer.codes + (1 << format.bits - 1) if decoder_of(scheme) == "signed" else layer.codes
+    stored = stored % 8 * 2 + stored // 8 if decoder_of(scheme) == "e2m1" else stored
     row, padded = bytes(packed[1].tolist()), round_up(k, scheme.block_k)
     expected = stored[1].view(torch.uint8).tolist() + [0] * (padded - k)
     assert [read_code(row, scheme, i) for i in range(padded)] == expected
@@ -53,12 +58,12 @@ def test_group_words_hold_the_scale_and_the_zero_point():
     groups, powers = (packing.pack(narrow)[name] for name in ("groups", "scales"))
     assert groups.shape == (3, 8) and not groups[:, 5:].any()
     assert torch.equal((groups[:, :5] >> 8 << 8).view(torch.float32) * powers, narrow.scales.T)
-    assert torch.equal(groups[:, :5] & 255, narrow.zeros.T.int())
+    assert torch.equal(groups[:, :5] & 255, narrow.tensors["zeros"].T.int())
     wide = random_layer(Format("w8a16", scale_bits=32), 5, 300)
     groups, powers = (packing.pack(wide)[name] for name in ("groups", "scales"))
     assert groups.shape == (3, 8, 2)
     assert torch.equal(groups[:, :5, 0].view(torch.float32) * powers, wide.scales.T)
-    assert torch.equal(groups[:, :5, 1], wide.zeros.T.int())
+    assert torch.equal(groups[:, :5, 1], wide.tensors["zeros"].T.int())
 
 
 @seeded
@@ -67,7 +72,7 @@ def test_unpack_undoes_pack(format, n, k):
     layer = random_layer(format, n, k)
     tensors = packing.pack(layer)
     assert all(tensor.is_contiguous() and tensor.data_ptr() % 16 == 0 for tensor in tensors.values())
-    assert same_layer(packing.unpack(format, k, tensors), layer)
+    assert same_layer(packing.unpack(layer.weights, k, tensors), layer)
 
 
 @seeded
@@ -87,10 +92,10 @@ def test_saved_codes_are_a_little_endian_bit_stream(bits, values):
 
 
 @pytest.mark.parametrize("format", DEFAULTS, ids=str)
-def test_chunks_and_strides_leave_the_packing_alone(format, monkeypatch):
+def test_chunks_and_strides_leave_the_packing_alone(format):
     layer = random_layer(format, 300, 512)
     whole = packing.pack(layer)
-    monkeypatch.setattr(plain, "_chunk_values", SimpleNamespace(get=lambda: 1))
-    transposed = plain.PlainWeight(**vars(layer) | {"codes": layer.codes.T.contiguous().T})
-    assert torch.equal(packing.pack(transposed)["codes"], whole["codes"])
-    assert same_layer(packing.unpack(format, 512, whole), layer)
+    transposed = layer.replaced(codes=layer.codes.T.contiguous().T)
+    with temporaries_within(0):
+        assert torch.equal(packing.pack(transposed)["codes"], whole["codes"])
+        assert same_layer(packing.unpack(layer.weights, 512, whole), layer)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import kgen
 from kgen import Activation, Format, Weight
-from kgen.formats.rotation import seeded_rotation
+from kgen.formats.activations.rotated import seeded_rotation
 from tests.layers import DEFAULTS, FORMATS, formats, random_layer, same_layer
 
 
@@ -76,7 +76,8 @@ def test_version_1_of_the_saved_form_keeps_its_meaning():
         ("signs", None, "must hold .*'signs'"),
         ("codes", lambda t: t[:, 1:], r"state\['codes'\] must have shape \[6, 80\]; got \[6, 79\]"),
         ("scales", torch.Tensor.half, r"state\['scales'\] must be torch.float32"),
-        ("permutation", lambda t: t + 1, "permutation must hold each of 0 to 159 once"),
+        ("permutation", lambda t: t + 1, "permutation must be from 0 to 159; got values from 1 to 160"),
+        ("permutation", lambda t: t // 2, "permutation must hold each of 0 to 159 once"),
     ],
 )
 def test_a_damaged_state_is_refused(name, change, message):
@@ -105,6 +106,7 @@ def test_from_codes_copies_and_detaches():
 
 
 ONES, BOOK = torch.ones(2, 8, dtype=torch.int32), torch.arange(16)
+NANS = (ONES * torch.nan).to(torch.float8_e4m3fn)
 
 
 @pytest.mark.parametrize(
@@ -114,10 +116,10 @@ ONES, BOOK = torch.ones(2, 8, dtype=torch.int32), torch.arange(16)
         ("w4a4", {"codes": -ONES}, "codes of w4a4 must be from 0 to 15"),
         ("w8a8", {"codes": ONES.float()}, "codes must be .* got torch.float32"),
         ("fp8", {}, "codes must be torch.float8_e4m3fn"),
-        ("fp8", {"codes": (ONES * torch.nan).to(torch.float8_e4m3fn)}, "codes must be finite"),
+        ("fp8", {"codes": NANS, "scales": torch.ones(1, 1)}, "codes must be finite"),
         ("w8a8", {"scales": torch.ones(1, 2)}, r"scales must have shape \[2\] .* got \[1, 2\]"),
         ("w8a8", {"scales": torch.tensor([1, torch.inf])}, "scales must be finite"),
-        ("w8a8", {"zeros": ONES[:, 0]}, "w8a8 has no zero points"),
+        ("w8a8", {"zeros": ONES[:, 0]}, "zeros must be None: .*w8a8.* has none"),
         ("w8a8", {"signs": ONES[0]}, "signs must be None"),
         ("w4a16", {}, "zeros must be given"),
         ("w4a16", {"zeros": 17 * ONES[:, 0]}, "zeros must be from 0 to 16"),

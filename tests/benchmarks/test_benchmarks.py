@@ -12,8 +12,8 @@ import torch
 from kgen import Weight
 from kgen.compat import deep_gemm
 from kgen.formats import Format
-from kgen.layer import Layer
-from kgen.runtime import tables
+from kgen.kernels.problem import Problem
+from kgen.select import tables
 from tests.layers import normal, relative_error
 from tests.sandbox import ROOT
 
@@ -61,7 +61,7 @@ def test_a_call_reads_only_the_experts_that_get_rows(bench):
 
 
 def test_no_table_holds_an_untuned_layer(bench):
-    layers = {Layer(Format(case.scheme), case.n, case.k, "sm_90a") for case in bench.suite.SETS["untuned"]}
+    layers = {Problem(Format(case.scheme), case.n, case.k, "sm_90a") for case in bench.suite.SETS["untuned"]}
     assert len(layers) == 20
     assert not any(tables.points(layer, False) for layer in layers)
 
