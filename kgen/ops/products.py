@@ -87,11 +87,10 @@ class PinnedCall:
     def run(
         self, x: torch.Tensor | Activation, w: Weight, bias: torch.Tensor | None, out: torch.Tensor | None
     ) -> torch.Tensor:
-        if not isinstance(x, Activation):
-            if getattr(x, "dtype", None) is not self._dtype:
-                described_tensor("x", x, [self._dtype])
-        elif x._dtype is not self._dtype:
-            raise ArgumentTypeError(f"x must come from {self._dtype}; got an Activation of {x._dtype}")
+        if getattr(x, "dtype", None) is not self._dtype:
+            if isinstance(x, Activation):
+                raise ArgumentTypeError(f"x must come from {self._dtype}; got an Activation of {x._dtype}")
+            described_tensor("x", x, [self._dtype])
         if is_compiling():
             self._check_weight(w)
             return tracing.linear(x, w, bias, out, self._out_dtype)
@@ -100,7 +99,7 @@ class PinnedCall:
             self._check_weight(w)
             self._check_binding(w, binding)
         y = binding.linear(x, w, bias, out, self._out_dtype, self._choose)
-        if _wants_gradient(x, bias):
+        if (bias is not None or getattr(x, "requires_grad", False)) and _wants_gradient(x, bias):
             y = tracing.NoGradient.apply(y, x, bias)  # the operator would choose its own kernel
         return y
 
