@@ -26,12 +26,15 @@ def steps(spec: Spec, input: Input) -> list[Any]:
     quantizes = input.floats and bool(prologues) and not spec.takes_floats
     kernels: list[Any] = [GatherSpec(problem.arch, input.gathered_from)] if input.gathered_from else []
     if quantizes:  # before picking, so that a token that several experts take is quantized once
-        kernels.append(prologues[0])
+        kernels.append(prologues[0].for_tiles_of(spec.tokens))
     if input.picked:
         floats = input.floats and not quantizes
         row_bytes = problem.k * FLOAT_BYTES[problem.dtype] if floats else problem.activations.width(problem.k)
         kernels.append(PickSpec(problem.arch, row_bytes))
-    return [*kernels, *([] if spec.takes_last_prologue else prologues[1:]), spec]
+    for later in () if spec.takes_last_prologue else prologues[1:]:
+        joined = kernels[-1].absorbing(later) if kernels else None
+        kernels = [*kernels[:-1], joined] if joined else [*kernels, later]
+    return [*kernels, spec]
 
 
 def inputs(spec: Spec) -> Iterator[Input]:

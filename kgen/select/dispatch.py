@@ -24,12 +24,21 @@ from kgen.select.cost import estimate
 _WIDEST_GAP = 8  # the ratio between neighbouring M buckets, as between the first two of space.M_BUCKETS
 _PREFILL = 512  # from here on M is a prompt's length, and seldom a bucket
 _SHORTLIST = 24
+_NEIGHBOURS = 6
 
 
 def ranked(problem: Problem, m: int, floats: bool) -> list[Spec]:
     """The candidates for one kind of input, with the cost model's favourite first."""
     usable = [spec for spec in space.candidates(problem, m) if floats or not spec.takes_floats]
     return sorted(usable, key=lambda spec: estimate(spec, m, TYPICAL_SMS[problem.arch]))
+
+
+def neighbours(problem: Problem, m: int, floats: bool) -> list[Spec]:
+    """The kernels that measured fastest on the nearest problems, as far as they are candidates here."""
+    usable = {spec.tiling: spec for spec in space.candidates(problem, m) if floats or not spec.takes_floats}
+    return [usable[tiling] for tiling in dict.fromkeys(tables.nearest(problem, m)) if tiling in usable][
+        :_NEIGHBOURS
+    ]
 
 
 def _fastest(specs: Iterable[Spec], bucket: int) -> Spec:

@@ -5,19 +5,28 @@ from __future__ import annotations
 import json
 import os
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
+from itertools import product
+from math import log2
 from pathlib import Path
+from typing import NamedTuple
 
 from kgen.common.jsonfile import read_object
 from kgen.common.sizes import MAX_M
 from kgen.errors import ArgumentError
-from kgen.formats import WeightFormat
+from kgen.formats import Format, WeightFormat, weight_format
+from kgen.formats.registry import SCHEMES
 from kgen.kernels.problem import Problem
 
 VERSION = 1
 SHIPPED = Path(__file__).with_name("data")
+_DENSE_KEY = re.compile(
+    r"(?P<arch>\w+) (?P<scheme>[^\W_]+)\w*_(?P<n>[1-9]\d{0,8})x(?P<k>[1-9]\d{0,8})( floats)?"
+)
 
 Table = dict[str, dict[int, str]]  # a problem's key -> M -> tiling
 
@@ -80,8 +89,42 @@ def _tables(paths: tuple[str, ...]) -> list[Table]:
 
 
 def points(problem: Problem, floats: bool) -> Mapping[int, str]:
-    """What the tables know of a problem. The user's come before the shipped ones."""
-    alike = [key_of(problem, False, storage) for storage in problem.weights.tuned_as]
-    keys = *alike, key_of(problem, False), key_of(problem, floats)
+    """What the tables know of a problem, or of a like format at its shape. The user's come first."""
+    weights = problem.weights
+    keys = [
+        key_of(each, kind, storage)
+        for each in (replace(problem, weights=weight_format(weights.tuned_like)), problem)
+        for storage, kind in product((*weights.tuned_as, weights.storage), (False, floats))
+    ]
     known = (table.get(key, {}) for table in _tables(user_paths()) for key in keys)
     return {m: tiling for each in known for m, tiling in each.items()}
+
+
+def nearest(problem: Problem, m: int) -> list[str]:
+    """The tilings that won on dense problems whose weights and tokens are as wide, the nearest first."""
+
+    def distance(winner: _Winner) -> float:
+        sizes = zip((2, 1, 2), (problem.n, problem.k, m), winner.sizes)
+        return sum(weight * abs(log2(own / other)) for weight, own, other in sizes) + (
+            winner.scheme != problem.format.scheme
+        )
+
+    kind = problem.arch, problem.weights.bits, problem.activations.operand_bytes
+    return [winner.tiling for winner in sorted(_winners(user_paths()).get(kind, ()), key=distance)]
+
+
+class _Winner(NamedTuple):
+    scheme: str
+    sizes: tuple[int, int, int]  # N, K and M
+    tiling: str
+
+
+@cache
+def _winners(paths: tuple[str, ...]) -> dict[tuple[str, int, int], list[_Winner]]:
+    winners = defaultdict(list)
+    for key, known in (entry for table in reversed(_tables(paths)) for entry in table.items()):
+        if (found := _DENSE_KEY.fullmatch(key)) and found["scheme"] in SCHEMES:
+            weights, n, k = weight_format(Format(found["scheme"])), int(found["n"]), int(found["k"])
+            kind = found["arch"], weights.bits, weights.activations.operand_bytes
+            winners[kind] += [_Winner(weights.name, (n, k, m), tiling) for m, tiling in known.items()]
+    return winners

@@ -49,8 +49,8 @@ class Bench:
     A drop-in's kernels run on a Weight too, so its rows must be whole blocks.
     """
 
-    def __init__(self, problem: Problem) -> None:
-        self.problem = problem
+    def __init__(self, problem: Problem, checked: bool = True) -> None:
+        self.problem, self._checked = problem, checked
         self._plain = quantize_plain(self._normal(problem.n), problem.format)
         first = Weight._from_plain(self._plain)
         if problem.experts:  # all alike, which makes no difference to the time
@@ -68,7 +68,7 @@ class Bench:
         x = self._normal(m)
         quantized = quantize_activation(x, self._weights[0]) if self.problem.activations.quantized else x
         self._x: torch.Tensor | Activation = x if floats else quantized
-        self._expected = reference.linear(quantized, self._plain)
+        self._expected = reference.linear(quantized, self._plain) if self._checked else None
         problem = self.problem
         read = int(weights_read(problem, m) * problem.n * problem.weight_row_bytes)
         wanted = max(_CHAIN, min(ceil_div(_COLD_BYTES, read), _MOST_COPIES))
@@ -89,6 +89,9 @@ class Bench:
         return binding.linear(self._x, w, None, out, None, pinned)
 
     def _check(self, spec: Spec) -> None:
+        if self._expected is None:
+            self._call(spec, 0)  # which loads it
+            return
         y = self._call(spec, 0, torch.full_like(self._expected, torch.nan))
         error, size = (each.float().norm().item() for each in (y - self._expected, self._expected))
         if not error <= (0 if self.problem.accumulator == "int" else _TOLERANCE * size):

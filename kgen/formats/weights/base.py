@@ -77,6 +77,11 @@ class WeightFormat:
         """The blocks' worth of registers that ptxas takes to start decoding early."""
         return 0.75 if self.group_bytes else 0
 
+    @property
+    def tuned_like(self) -> Format:
+        """Options that move the same bytes and do like work share their tuning with this one."""
+        return self.format
+
     def group_k(self, k: int) -> int:
         """The weights along K that one `Group` covers, or 0 where only the epilogue scales."""
         return 0

@@ -10,6 +10,7 @@ from kgen.common.forks import cached_property
 from kgen.common.lazy import torch
 from kgen.common.tensors import check_finite, from_nibbles, in_groups, to_nibbles
 from kgen.formats.activations.rotated import RotatedActivations, given_together
+from kgen.formats.format import Format
 from kgen.formats.lloyd_max import fit_int8, lloyd_max_levels
 from kgen.formats.parts import SHARED, Dice, Part, Tensors
 from kgen.formats.weights.base import WeightFormat
@@ -34,6 +35,10 @@ class W4A4(WeightFormat):
     @property
     def decoded_ahead(self) -> float:
         return 2.5
+
+    @property
+    def tuned_like(self) -> Format:
+        return Format(self.name)
 
     def arguments(self, packed: Mapping[str, torch.Tensor]) -> dict[str, Any]:
         return {name: packed[name] for name in ("scales", "codebook", "steps")}

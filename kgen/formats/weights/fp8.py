@@ -45,6 +45,10 @@ class Fp8(StoredAsOperands):
     def scales_channels(self) -> bool:
         return bool(self.format.weight_scale != "block")
 
+    @property
+    def tuned_like(self) -> Format:
+        return Format(self.name)
+
     def group_k(self, k: int) -> int:
         return FP8_BLOCK
 

@@ -24,6 +24,10 @@ class UnsignedFormat(GroupedFormat):
         return 2 * int(self.format.scale_bits)
 
     @property
+    def tuned_like(self) -> Format:
+        return as_format(self.format, symmetric=False)  # its zero points are packed like any others
+
+    @property
     def _middle(self) -> int:
         return 1 << (self.bits - 1)
 

@@ -57,5 +57,13 @@ class Prologue(Helper):
         """In bytes, for a GEMM of this K."""
         raise NotImplementedError
 
+    def for_tiles_of(self, tokens: int) -> Prologue:
+        """The variant that suits a GEMM with tiles this high. All variants give the same bits."""
+        return self
+
+    def absorbing(self, later: Prologue) -> Prologue | None:
+        """One kernel that does the work of both, if there is one."""
+        return None
+
     def step(self, site: Site) -> Step:
         raise NotImplementedError

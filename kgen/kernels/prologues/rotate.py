@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, cast
 
 from kgen.common.sizes import FLOAT_BYTES, ceil_div, next_power_of_two, round_up
@@ -11,6 +11,9 @@ from kgen.formats.activations.rotated import RotatedActivations
 from kgen.jit.structs import Field, Struct
 from kgen.kernels.problem import Problem
 from kgen.kernels.prologues.base import Prologue, Site, Step
+from kgen.kernels.prologues.expand import ExpandSpec
+
+_FEW_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,8 @@ class RotateSpec(Prologue):
     hadamard: int
     dtype: str
     index: str = "int"  # the permutation's type: "int" or "i64"
+    tokens: int = 1  # to a block
+    expands: bool = False
 
     template: ClassVar = "prologues/rotate.cu"
     writes_scales: ClassVar = True
@@ -31,12 +36,15 @@ class RotateSpec(Prologue):
         Field("const Index*", "permutation"),
         Field("const i8*", "signs"),
         Field("const float*", "boundaries"),
+        Field(
+            "const i8*", "codebook", "if it expands. Part of a Weight, so it may be read before the PDL wait"
+        ),
         Field("u8*", "out", "rows are padded to 16 bytes"),
         Field("float*", "norms"),
         Field("float", "eps"),
         Field("float", "gain"),
+        Field("int", "m"),
     )
-    blocks_per_sm: ClassVar = 2
 
     @classmethod
     def of(cls, problem: Problem) -> RotateSpec:
@@ -45,7 +53,11 @@ class RotateSpec(Prologue):
 
     @property
     def name(self) -> str:
-        return f"kgen_rotate_{self.dtype}_{self.k}_h{self.hadamard}"
+        return (
+            f"kgen_rotate_{self.dtype}_{self.k}_h{self.hadamard}"
+            + f"_t{self.tokens}" * (self.tokens > 1)
+            + "_expand" * self.expands
+        )
 
     @property
     def threads(self) -> int:
@@ -66,21 +78,44 @@ class RotateSpec(Prologue):
 
     @property
     def shared_bytes(self) -> int:
-        return (self._row_bytes if self.staged else 32) + 4 * 17 * self.threads + 128
+        return self.tokens * ((self._row_bytes if self.staged else 32) + 4 * 17 * self.threads + 32) + 96
+
+    @property
+    def blocks_per_sm(self) -> int:
+        return 2
+
+    def for_tiles_of(self, tokens: int) -> RotateSpec:
+        """Two tokens to a block share their reads of the rotation, if there are enough to fill the card so."""
+        paired = replace(self, tokens=2)
+        return paired if tokens > _FEW_TOKENS and self.staged and paired.shared_bytes <= 96 << 10 else self
+
+    def absorbing(self, later: Prologue) -> RotateSpec | None:
+        return replace(self, expands=True) if isinstance(later, ExpandSpec) else None
 
     def out_pitch(self, k: int) -> int:
-        return round_up(ceil_div(self.k, 2), 16)
+        return round_up(self.k, 128) if self.expands else round_up(ceil_div(self.k, 2), 16)
 
     def step(self, site: Site) -> Step:
         launch, pack = site.launch, self.params.pack
         # Every block reads its whole row, so a row is shared out only while the card has room.
-        rows, spans, scales_at = site.rows, min(self.spans, 2 * site.sms // site.rows or 1), site.scales_at
+        rows, blocks, scales_at, expands = (
+            site.rows,
+            ceil_div(site.rows, self.tokens),
+            site.scales_at,
+            self.expands,
+        )
+        spans = min(self.spans, 2 * site.sms // blocks or 1)
 
         def run(
             x: int, pitch: int, scales: bytes, out: int, out_scales: int, given: Mapping[str, Any]
         ) -> bytes:
-            tables = given["permutation"], given["signs"], given["boundaries"]
-            launch(rows, spans, pack(x, pitch, *tables, out, out_scales, given["eps"], given["gain"]))
+            tables = (
+                given["permutation"],
+                given["signs"],
+                given["boundaries"],
+                given["token_codebook"] if expands else 0,
+            )
+            launch(blocks, spans, pack(x, pitch, *tables, out, out_scales, given["eps"], given["gain"], rows))
             return scales_at(out_scales)
 
         return run

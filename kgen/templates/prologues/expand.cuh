@@ -1,12 +1,11 @@
-// One field's int8 operands from chunk `chunk` of a row of packed nibbles, in the order in which weights decode.
+{% include "prologues/expand_word.cuh" %}
+
+// One field's int8 operands from chunk `chunk` of a row of packed nibbles.
 DEVICE Chunk expand_chunk(const Codebook& codebook, const Chunk& nibbles, int chunk, int field) {
   Chunk values;
 #pragma unroll
-  for (int word = 0; word < 4; ++word) {
-    values.words[word] = codebook.look_up(nibbles.words[word], field);
-    const int left = K - (32 * chunk + 8 * word + 4 * field);  // no code need stand for zero
-    if (K % 128 != 0 && left < 4) values.words[word] &= (1u << 8 * larger(left, 0)) - 1;
-  }
+  for (int word = 0; word < 4; ++word)
+    values.words[word] = expand_word(codebook, nibbles.words[word], 32 * chunk + 8 * word, field);
   return values;
 }
 

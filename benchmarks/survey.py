@@ -1,0 +1,128 @@
+"""Time likely kernels on many real layers. fit_correction.py learns from the result.
+
+survey.py plan PLAN [--problems N]     choose what to time. Needs no GPU
+survey.py compile PLAN [--shard I/N]   compile it, in order. Run this ahead of, or beside, the next
+survey.py time PLAN SECONDS > CSV      rows of: format, N, K, M, from floats, tiling, microseconds
+"""
+
+from __future__ import annotations
+
+import argparse
+import csv
+import json
+import random
+import sys
+import time
+from collections.abc import Iterator
+from itertools import groupby
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from kgen.formats.spelling import parse_format, parse_shape
+from kgen.jit import jobs
+from kgen.jit.program import HOPPER
+from kgen.kernels.mainloops import Spec, parse_tiling
+from kgen.kernels.problem import Problem
+from kgen.kernels.render import render
+from kgen.kernels.steps import Input, steps
+from kgen.select import dispatch
+
+LAYERS = Path(__file__).with_name("survey-layers.txt")  # public models' layers, at one to eight ranks
+
+# How often each is drawn.
+FORMATS = {
+    "w4a16": 30, "w4a16:group_size=32": 5, "w4a16:group_size=64": 2, "w4a16:group_size=none": 1,
+    "fp8": 13, "fp8:weight_scale=row,activation_scale=token": 8, "w8a8": 16, "w4a8": 4, "w2a8": 4, "w4a4": 5,
+    "w8a16": 3, "w3a16": 2, "w2a16": 2, "mxfp4": 2, "nvfp4": 2, "nf4": 2,
+}  # fmt: skip
+BUCKETS = {1: 3, 8: 2, 16: 3, 32: 2, 64: 2, 128: 3, 256: 2, 512: 1.5, 1024: 1.5, 4096: 1.5}
+_BATCH = 256  # kernels to one run of the compilers
+
+
+class Round(NamedTuple):
+    """Kernels that are timed against one another, at each of some token counts."""
+
+    format: str
+    n: int
+    k: int
+    floats: bool
+    counts: list[int]
+    tilings: list[str]
+
+    @property
+    def problem(self) -> Problem:
+        return Problem(parse_format(self.format), self.n, self.k, HOPPER)
+
+    @property
+    def specs(self) -> list[Spec]:
+        return [spec for tiling in self.tilings if (spec := parse_tiling(self.problem, tiling))]
+
+
+def round_for(format: str, n: int, k: int, bucket: int, dice: random.Random) -> Round:
+    """The cost model's favourites, the neighbours' winners, and a few from further down."""
+    problem = Problem(parse_format(format), n, k, HOPPER)
+    floats = len(problem.activations.prologues) == 1 and dice.random() < 0.7
+    ranked, near = dispatch.ranked(problem, bucket, floats), dispatch.neighbours(problem, bucket, floats)
+    further = ranked[2:24]
+    specs = [*ranked[:2], *near[:2], *dice.sample(near, min(1, len(near)))]
+    specs += dice.sample(further, min(5, len(further)))
+    other = dice.randint(bucket // 2 + 1, bucket) if bucket < 512 else bucket * dice.randint(5, 12) // 8
+    counts = [bucket, bucket // 2 if bucket == 4096 else other]
+    return Round(format, n, k, floats, sorted({*counts}), list(dict.fromkeys(spec.tiling for spec in specs)))
+
+
+def plan(problems: int) -> Iterator[Round]:
+    dice, layers = random.Random(0), list(map(parse_shape, LAYERS.read_text().split()))
+    for n, k in dice.choices(layers, k=problems):
+        (format,) = dice.choices(list(FORMATS), list(FORMATS.values()))
+        for bucket in sorted({*dice.choices(list(BUCKETS), list(BUCKETS.values()), k=6)}):
+            yield round_for(format, n, k, bucket, dice)
+
+
+def compile_ahead(rounds: list[Round], shard: str, workers: int | None) -> None:
+    index, count = map(int, shard.split("/"))
+    kernels = [(spec, Input(each.floats)) for each in rounds for spec in each.specs]
+    for start in range(index * _BATCH, len(kernels), count * _BATCH):
+        programs = [render(step) for call in kernels[start : start + _BATCH] for step in steps(*call)]
+        jobs.compile_all(programs, jobs=workers, progress=False)
+
+
+def timed(rounds: list[Round], seconds: float) -> Iterator[list[Any]]:
+    import torch
+
+    from kgen.tuning.bench import Bench
+
+    deadline = time.monotonic() + seconds
+    for problem, own in groupby(rounds, lambda each: each.problem):
+        torch.cuda.empty_cache()
+        bench = Bench(problem, checked=False)
+        for each, m in ((each, m) for each in own for m in each.counts):
+            if time.monotonic() > deadline:
+                return
+            bench.prepare(m, each.floats)
+            for spec in each.specs:
+                yield [*each[:3], m, int(each.floats), spec.tiling, f"{bench.microseconds(spec):.2f}"]
+        del bench
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("action", choices=["plan", "compile", "time"])
+    parser.add_argument("plan", type=Path)
+    parser.add_argument("seconds", nargs="?", type=float, default=600)
+    parser.add_argument("--problems", type=int, default=520)
+    parser.add_argument("--shard", default="0/1", metavar="I/N")
+    parser.add_argument("-j", "--jobs", type=int)
+    args = parser.parse_args()
+    if args.action == "plan":
+        args.plan.write_text("".join(json.dumps(each) + "\n" for each in plan(args.problems)))
+        return
+    rounds = [Round(*json.loads(line)) for line in args.plan.read_text().splitlines()]
+    if args.action == "compile":
+        compile_ahead(rounds, args.shard, args.jobs)
+    else:
+        csv.writer(sys.stdout, lineterminator="\n").writerows(timed(rounds, args.seconds))
+
+
+if __name__ == "__main__":
+    main()
