@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from kgen.ops.products import linear as linear
     from kgen.ops.products import quantize_activation as quantize_activation
     from kgen.ops.quantize import quantize as quantize
+    from kgen.tuning.warmup import warmup as warmup
     from kgen.weight import Weight as Weight
 
 __version__ = "0.1.0"
@@ -47,6 +48,7 @@ _HOMES = {
     "quantize_activation": "ops.products",
     "quantize_model": "models.swap",
     "register_format": "formats",
+    "warmup": "tuning.warmup",
 }
 __all__ = sorted(_HOMES)
 

@@ -123,6 +123,7 @@ class Kernel:
 
 
 _memoized = lru_cache(maxsize=4096)(Kernel._built)
+_forget_kernels = _memoized.cache_clear  # for when the tuning tables have changed
 
 
 def get_kernel(

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
@@ -15,6 +15,14 @@ from kgen.weight import Weight
 
 WEIGHT_PREFIX = "weight."  # of the saved form's keys in a module's state_dict
 ASSIGN = "assign_to_params_buffers"  # how load_state_dict(assign=True) reaches a module
+
+
+class _Product(NamedTuple):
+    """A weight, with the types of the input and output that it is run with."""
+
+    weight: Weight
+    dtype: torch.dtype
+    out_dtype: torch.dtype
 
 
 class Linear(torch.nn.Module):
@@ -44,6 +52,11 @@ class Linear(torch.nn.Module):
 
     def forward(self, x: torch.Tensor | Activation) -> torch.Tensor:
         return linear(autocast(x), self.weight, self._parameters["bias"])  # Module.__getattr__ is slow
+
+    def _products(self, dtypes: Sequence[torch.dtype]) -> list[_Product]:
+        """What `forward` runs, given input of these types. `kgen.warmup` asks."""
+        cast = [autocast(torch.empty(0, dtype=dtype, device=self.weight.device)).dtype for dtype in dtypes]
+        return [_Product(self.weight, dtype, dtype) for dtype in cast]
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"

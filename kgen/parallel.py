@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 import torch.distributed as dist
 
 from kgen.common.checks import FLOATS, checked_tensor
 from kgen.common.sizes import MAX_N, ceil_div, checked_size
 from kgen.errors import ArgumentError, ArgumentTypeError
-from kgen.nn import Linear, autocast
+from kgen.nn import Linear, _Product, autocast
 from kgen.ops.products import linear
 from kgen.weight import Weight
 
@@ -71,6 +73,9 @@ class RowParallelLinear(Linear):
         y = linear(x, self.weight, self.bias if self._adds_bias else None, out_dtype=torch.float32)
         dist.all_reduce(y.detach(), group=self._group)
         return y.to(x.dtype)
+
+    def _products(self, dtypes: Sequence[torch.dtype]) -> list[_Product]:
+        return [each._replace(out_dtype=torch.float32) for each in super()._products(dtypes)]
 
 
 def _shards(

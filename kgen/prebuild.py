@@ -17,15 +17,12 @@ from kgen.common.sizes import MAX_M, checked_size
 from kgen.errors import ArgumentError
 from kgen.formats.spelling import parse_format, parse_shape
 from kgen.jit import jobs, probe
-from kgen.jit.program import ARCHITECTURES, Program, arch_for, checked_arch
+from kgen.jit.program import ARCHITECTURES, arch_for, checked_arch
 from kgen.kernels import manifest
-from kgen.kernels.mainloops import Spec
 from kgen.kernels.manifest import Need
 from kgen.kernels.problem import Problem
 from kgen.kernels.prologues import GatherSpec
-from kgen.kernels.render import Renderable, render
-from kgen.kernels.steps import kernels_of
-from kgen.select import dispatch
+from kgen.select.needs import keep_picks, programs_of
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -87,18 +84,6 @@ def _problems(args: argparse.Namespace, archs: Sequence[str]) -> Iterator[Need]:
         yield from of_weights(weights, model.dtype, model.row_parallel_shapes(tp) if args.tp else [])
 
 
-def programs_of(need: Need, max_m: int = MAX_M) -> list[Program]:
-    """Everything that the runtime can load for `need`, on any card of its architecture."""
-    kernels: list[Renderable]
-    if isinstance(need, Problem):  # a stack's M counts each token once for every expert that takes it
-        kernels = dispatch.all_kernels(need, MAX_M if need.experts else max_m)
-    elif isinstance(need, Spec):
-        kernels = [*kernels_of(need), *kernels_of(need.for_activations())]
-    else:
-        kernels = [need]
-    return list(map(render, dict.fromkeys(kernels)))
-
-
 def _needs(args: argparse.Namespace, machine: probe.Machine) -> list[Need]:
     archs = [checked_arch(arch.strip().lower()) for arch in args.arch]
     needs = [need for path in args.manifest for need in manifest.read(Path(os.path.expanduser(path)), archs)]
@@ -126,9 +111,7 @@ def _run(args: argparse.Namespace) -> int:
         print(f"{len(programs)} kernels: {cached.count(False)} to compile, {sum(cached)} already in {folder}")
         return 0
     results = jobs.compile_all(programs, cache_dir=folder, jobs=args.jobs, driver_version=driver_version)
-    for problem, floats in product(needs, (False, True)):
-        if isinstance(problem, Problem):
-            dispatch.dispatch_table(problem, floats).keep_picks(folder)
+    keep_picks(needs, folder)
     failures = [result.failure for result in results if result.failure]
     for failure in failures:
         print(f"error: {failure}", file=sys.stderr)

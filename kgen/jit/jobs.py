@@ -70,7 +70,7 @@ def compile_all(
     distinct = dict.fromkeys(programs)
     results = {each: found for each in distinct if (found := target.result(each, was_cached=True))}
     if missing := [each for each in distinct if each not in results]:
-        _check_writable(target.folder)
+        check_writable(target.folder)
         pause = 0.1 if sys.stderr.isatty() else 5  # a build log keeps every redrawing
         with tqdm(
             None, "compiling", len(missing), unit="kernel", mininterval=pause, disable=not progress
@@ -92,7 +92,7 @@ def is_cached(program: Program, folder: Path, driver_version: int | None = None)
     return _Target(folder, driver_version).result(program) is not None
 
 
-def _check_writable(folder: Path) -> None:
+def check_writable(folder: Path) -> None:
     try:
         sealed.make_private(folder)
         tempfile.TemporaryFile(dir=folder).close()

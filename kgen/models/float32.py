@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from kgen.nn import Linear
+from kgen.nn import Linear, _Product
 from kgen.ops.products import linear
 from kgen.weight import Weight
 
@@ -34,3 +35,7 @@ class Float32Linear(Linear):
     def forward(self, x: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
         x = x.to(self.input_dtype) if x.dtype == torch.float32 else x
         return linear(x, self.weight, self.bias, out_dtype=torch.float32)
+
+    def _products(self, dtypes: Sequence[torch.dtype]) -> list[_Product]:
+        taken = [self.input_dtype, *(dtype for dtype in dtypes if dtype != torch.float32)]
+        return [_Product(self.weight, dtype, torch.float32) for dtype in taken]

@@ -17,7 +17,7 @@ from kgen.common.checks import FLOATS, checked_tensor
 from kgen.errors import ArgumentError, KgenError
 from kgen.models import hooks
 from kgen.models.revival import revive, transformers_version
-from kgen.nn import ASSIGN, WEIGHT_PREFIX, Linear, saved_weight, under, updated
+from kgen.nn import ASSIGN, WEIGHT_PREFIX, Linear, _Product, saved_weight, under, updated
 from kgen.weight import Weight
 
 SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
@@ -128,6 +128,9 @@ class JoinedLinear(Linear):
 
     def forward(self, x: torch.Tensor | Activation) -> torch.Tensor:
         return self._joined.output(self._index, x)
+
+    def _products(self, dtypes: Sequence[torch.dtype]) -> list[_Product]:
+        return self._joined.whole._products(dtypes)
 
     def extra_repr(self) -> str:
         return f"out_features={self.out_features}, of {self._joined.whole}"

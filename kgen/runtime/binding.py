@@ -66,6 +66,10 @@ class Binding:
             given = w._weights.arguments(tensors) | activations.arguments(tensors, w._k)
             given |= {"columns": tensors.get("columns", 0), "by_expert": bool(w._experts)}
             self._arguments = arguments.weights(tensors["codes"], **given).held()
+            call.keeps_runs(self)
+
+    def forget_runs(self) -> None:
+        self._runs.clear()
 
     def linear(
         self,

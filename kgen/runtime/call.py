@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import cache, lru_cache
 from math import prod
-from typing import Any
+from typing import Any, Protocol
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -156,6 +157,25 @@ def chosen(gpu: Gpu, problem: Problem, m: int, may_quantize: bool) -> Spec:
     return dispatch_table(problem, may_quantize).choose(m, gpu.sm_count)
 
 
+class _KeepsRuns(Protocol):
+    def forget_runs(self) -> None: ...
+
+
+_keepers: WeakValueDictionary[int, _KeepsRuns] = WeakValueDictionary()
+
+
+def keeps_runs(keeper: _KeepsRuns) -> None:
+    _keepers[id(keeper)] = keeper
+
+
+def forget_choices() -> None:
+    """For when the tuning tables have changed. It costs a warm call nothing, as a check of them would."""
+    chosen.cache_clear()
+    for reference in _keepers.valuerefs():  # a copy, since other threads may be adding
+        if keeper := reference():
+            keeper.forget_runs()
+
+
 def empty_run(problem: Problem, sizes: tuple[int, ...]) -> Run:
     """For no tokens, which need no kernel."""
     dtype = TORCH_TYPES[problem.out_dtype]
@@ -168,6 +188,10 @@ class Plan:
     def __init__(self, gpu: Gpu, problem: Problem) -> None:
         self.gpu, self.problem = gpu, problem
         self.run_for = lru_cache(maxsize=256)(self._run_for)
+        keeps_runs(self)
+
+    def forget_runs(self) -> None:
+        self.run_for.cache_clear()
 
     def _run_for(self, shape: tuple[int, ...], dtype: torch.dtype, typical_m: int = 0) -> Run:
         """`typical_m`, if given, chooses the kernel."""

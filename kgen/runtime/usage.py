@@ -27,11 +27,15 @@ if TYPE_CHECKING:
 _log = logging.getLogger("kgen")
 
 
+def record(need: Need) -> None:
+    if path := os.environ.get("KGEN_RECORD"):
+        _record(Path(os.path.expanduser(path)).absolute()).add(manifest.line_of(need))
+
+
 @contextmanager
 def needed(need: Need) -> Iterator[None]:
     """Surrounds the first load of `need`'s kernels. No warm call comes here."""
-    if path := os.environ.get("KGEN_RECORD"):
-        _record(Path(os.path.expanduser(path)).absolute()).add(manifest.line_of(need))
+    record(need)
     try:
         with delaying_forks():
             yield

@@ -65,15 +65,25 @@ def write(path: Path, table: Table, card: str) -> None:
         raise ArgumentError(f"cannot write {path}: {error.strerror}") from error
 
 
+_adopted: list[str] = []  # the latest first
+
+
+def adopt(path: Path) -> None:
+    """Use this table as it is now, after those in KGEN_TABLES."""
+    read(path)  # so that a bad one is never listed
+    _adopted.insert(0, str(path))  # even if it is listed: what is memoized by `user_paths` must start afresh
+    _tables(user_paths())
+
+
 def user_paths() -> tuple[str, ...]:
-    return tuple(filter(None, os.environ.get("KGEN_TABLES", "").split(os.pathsep)))
+    return (*filter(None, os.environ.get("KGEN_TABLES", "").split(os.pathsep)), *_adopted)
 
 
 @cache
 def _tables(paths: tuple[str, ...]) -> list[Table]:
     """Each overrules those before it."""
     try:
-        own = [read(Path(os.path.expanduser(path))) for path in reversed(paths)]
+        own = [read(Path(os.path.expanduser(path))) for path in reversed(dict.fromkeys(paths))]
     except ArgumentError as error:
         raise ArgumentError(f"KGEN_TABLES: {error}") from None
     return [*map(read, sorted(SHIPPED.glob("sm_*.json"))), *own]

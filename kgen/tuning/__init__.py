@@ -1,1 +1,1 @@
-"""The tuner behind `python -m kgen.tune`."""
+"""The tuner behind `python -m kgen.tune`, and `kgen.warmup`."""

@@ -12,6 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import cycle, islice, takewhile
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from tqdm import tqdm
@@ -181,8 +182,13 @@ class _Run:
             self.measured += 1
 
 
-def tune(points: Sequence[Point], path: Path, seconds: float, jobs: int | None = None) -> int:
-    """Extends the table at `path`. Returns an exit status: 1 if any kernel was wrong."""
+class Outcome(NamedTuple):
+    measured: int  # kernels
+    wrong: int
+    untuned: int  # points that still have no entry
+
+
+def extend_table(points: Sequence[Point], path: Path, seconds: float, jobs: int | None = None) -> Outcome:
     start, standings = time.monotonic(), _Standings(path, torch.cuda.get_device_name())
     for point in points:
         standings.update(point)  # the journal may be ahead of the table, or have outlived it
@@ -207,8 +213,14 @@ def tune(points: Sequence[Point], path: Path, seconds: float, jobs: int | None =
         finally:
             compilers.shutdown(wait=False, cancel_futures=True)
             standings.save()
-    print(f"{run.measured} kernels measured, {run.wrong} wrong.")
-    if untuned := sum(not standings.entry(point) for point in set(points)):
+    return Outcome(run.measured, run.wrong, sum(not standings.entry(point) for point in set(points)))
+
+
+def tune(points: Sequence[Point], path: Path, seconds: float, jobs: int | None = None) -> int:
+    """Extends the table at `path`, for a command. Returns an exit status: 1 if any kernel was wrong."""
+    measured, wrong, untuned = extend_table(points, path, seconds, jobs)
+    print(f"{measured} kernels measured, {wrong} wrong.")
+    if untuned:
         print(f"{untuned} of {len(set(points))} entries are still missing: run the same command again.")
     print(f"To use the table: export KGEN_TABLES={shlex.quote(str(path.resolve()))}")
-    return int(run.wrong > 0)
+    return int(wrong > 0)
