@@ -18,7 +18,7 @@ from kgen.kernels.steps import Input, steps
 
 QUANTIZER, GATHER = "quantizer", "gather"
 
-_PROBLEM_FIELDS = ("n", "k", "dtype", "out_dtype", *LAYOUT_FIELDS, "experts", "routing")
+_PROBLEM_FIELDS = ("n", "k", "dtype", "out_dtype", *LAYOUT_FIELDS, "experts", "routing", "activation")
 
 
 @dataclass(frozen=True)

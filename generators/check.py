@@ -53,14 +53,18 @@ def _check_gemm(spec: Spec, device: torch.device, seed: int, crowd: bool) -> str
         tokens = min(2 * gpu.sm_count * spec.tokens + 3, _CROWD_VALUES // spec.problem.k)
         runs.append((gpu, tokens))
     trial = Trial(spec, max(m for _, m in runs), Dice(seed, device), device)
-    slack = trial.products.square().mean().sqrt() * _SLACK[spec.problem.operand]
+    problem = spec.problem
+    stray = trial.products.square().mean().sqrt() * _SLACK[problem.operand]
     for turn, (share, m) in enumerate(runs):
         out, expected = trial.run(share, m, turn), trial.expected(m, turn)
         y = out.matrix
-        if spec.problem.accumulator == "int":
+        if problem.accumulator == "int" and problem.epilogue.exact:
             wrong = _differing_bits(y, expected.to(y.dtype))
         else:
-            wrong = ~((y - expected).abs() <= slack + expected.abs() * torch.finfo(y.dtype).eps / 2)
+            limits = torch.finfo(y.dtype)
+            rounding = expected.abs().clamp(min=limits.tiny) * limits.eps / 2
+            wrong = ~((y - expected).abs() <= trial.slack(m, turn, stray) + rounding)
+            wrong &= y != expected.to(y.dtype)  # a gate's product can overflow float16
         wrong = torch.where(expected.isnan(), ~y.isnan(), wrong)  # the poison is NaN
         if wrong.any() | ~out.margins_intact():
             return (

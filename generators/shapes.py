@@ -16,8 +16,9 @@ _BAND_TOKENS = 2048  # corner_at, in templates/mainloops/gemm.cuh, turns a corne
 
 
 def _channels(spec: Spec, edge: str) -> int:
-    """A problem whose N is a multiple of 8 stays so, since its tilings may rely on that."""
-    unit = max(spec.problem.weights.multiples[0], 1 if spec.problem.n % 8 else 8)
+    """An output whose width is a multiple of 8 stays so, since its tilings may rely on that."""
+    problem = spec.problem
+    unit = problem.epilogue.parts * max(problem.weights.multiples[0], 1 if problem.out_n % 8 else 8)
     tile: int = spec.cluster_channels
     return max(unit, {"under": tile - unit, "at": tile, "over": tile + unit}[edge])
 

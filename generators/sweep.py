@@ -23,6 +23,7 @@ from kgen.formats import Format
 from kgen.formats.registry import class_of
 from kgen.formats.weights import borrowed
 from kgen.kernels import space
+from kgen.kernels.epilogues import gated
 from kgen.kernels.mainloops import Spec
 from kgen.kernels.problem import ROUTINGS, Problem
 from kgen.kernels.prologues import gatherer_of, prologues_of
@@ -55,6 +56,9 @@ def problems(scheme: str, arch: str, shapes: Sequence[tuple[int, int]] = _HOME_S
         with suppress(KgenError):
             problem = Problem(format, *shape, arch, dtype, out_dtype)
             yield from (problem, replace(problem, experts=EXPERTS), *_borrowed(problem))
+            # The gates differ only in their arithmetic, so one stands for all.
+            with_gate = replace(problem, n=2 * problem.n, epilogue=gated("silu"))
+            yield from (with_gate, replace(with_gate, experts=EXPERTS))
 
 
 def _problem_options(problem: Problem) -> Options:
@@ -65,6 +69,7 @@ def _problem_options(problem: Problem) -> Options:
         "out_dtype": problem.out_dtype,
         "form": tuple(problem.weights.layout_fields.get(name) for name in ("storage", "scale_rows", "exact")),
         "schedule": problem.schedule,
+        "epilogue": problem.epilogue,
     }
 
 
@@ -77,7 +82,7 @@ def _tilings(scheme: str, arch: str, seed: int) -> list[Spec]:
     """Enough for every value of a tiling's to meet every other, and every value of a problem's."""
     kinds = list(problems(scheme, arch))
     kinds = covering(
-        kinds, lambda kind: features("", _problem_options(kind) | {"at": (kind.n, kind.k)}, 2), seed
+        kinds, lambda kind: features("", _problem_options(kind) | {"at": (kind.out_n, kind.k)}, 2), seed
     )
     chosen: list[Spec] = []
     homes: dict[str, list[Spec]] = {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import cached_property
+from itertools import product
 
 import torch
 
@@ -71,8 +72,23 @@ class Trial:
 
     def expected(self, m: int, turn: int) -> torch.Tensor:
         """float32, with NaN in the rows that must not be written."""
+        return self._written(self._problem.epilogue.reference(self._biased(m, turn)), turn)
+
+    def slack(self, m: int, turn: int, stray: torch.Tensor) -> torch.Tensor:
+        """How far each output can move if each product strays this far."""
+        epilogue, biased = self._problem.epilogue, self._biased(m, turn)
+        corners = product((-stray, stray), repeat=epilogue.parts)
+        moves = (torch.stack(corner).repeat_interleave(self._problem.out_n) for corner in corners)
+        moved = torch.stack([epilogue.reference(biased + move) for move in moves])
+        return self._written((moved - epilogue.reference(biased)).abs().amax(0), turn)
+
+    def _biased(self, m: int, turn: int) -> torch.Tensor:
         products, bias = self.products[:, :m], self.bias(turn)
-        values = self._problem.epilogue.reference(products if bias is None else products + bias[:, None])
+        return products if bias is None else products + bias[:, None]
+
+    def _written(self, values: torch.Tensor, turn: int) -> torch.Tensor:
+        """From the values through every expert, those through each token's own."""
+        m = values.shape[1]
         if not self._problem.experts:
             return values[0]
         owners = routed(self._problem, m, turn)[1].to(values.device)
@@ -92,7 +108,7 @@ class Trial:
         """The first `m` tokens. `turn` varies all that is not compiled in: bias, strides and scale layout."""
         problem, device, gaps = self._problem, self._device, turn % 2 == 1
         out = Guarded(
-            m, problem.n, TORCH_TYPES[problem.out_dtype], device, gaps, spare_rows=self._spec.tokens
+            m, problem.out_n, TORCH_TYPES[problem.out_dtype], device, gaps, spare_rows=self._spec.tokens
         )
         bias = self.bias(turn)
         bias = None if bias is None else (bias if problem.experts else bias[0]).to(device)

@@ -1,20 +1,35 @@
-"""What becomes of a scaled and biased accumulator before it is rounded and stored."""
+"""What becomes of scaled and biased accumulators before they are rounded and stored."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from kgen.common.lazy import torch
+from kgen.errors import ArgumentError
 
 
 @dataclass(frozen=True)
 class Epilogue:
-    """Its template defines `Epilogue`, which every store path applies. This one changes nothing."""
+    """Its template defines `epilogue`, which every store path applies. This one changes nothing."""
 
     template: ClassVar[str | Path] = "epilogues/identity.cuh"
-    label: ClassVar[str] = ""  # for its kernels' names
+    parts: ClassVar[int] = (
+        1  # the weight is this many matrices, one above another, and each feeds every output
+    )
+    exact: ClassVar[bool] = True  # whether it gives the reference's very bits
+
+    @property
+    def label(self) -> str:
+        """For its kernels' names."""
+        return ""
+
+    @property
+    def stored_fields(self) -> dict[str, Any]:
+        """What `epilogue_of` takes."""
+        return {}
 
     def out_channels(self, n: int) -> int:
         return n
@@ -24,4 +39,56 @@ class Epilogue:
         return biased
 
 
+def _clamped_swiglu(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    gate = gate.clamp(max=7)
+    return gate * (1.702 * gate).sigmoid() * (up.clamp(-7, 7) + 1)
+
+
+_GATES: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
+    "silu": lambda gate, up: torch.nn.functional.silu(gate) * up,
+    "gelu": lambda gate, up: torch.nn.functional.gelu(gate) * up,
+    "gelu_tanh": lambda gate, up: torch.nn.functional.gelu(gate, approximate="tanh") * up,
+    "clamped_swiglu": _clamped_swiglu,
+}
+ACTIVATIONS = tuple(_GATES)
+
+
+@dataclass(frozen=True)
+class GatedEpilogue(Epilogue):
+    """activation(gate) * up, where the first half of the weight's rows are the gate's."""
+
+    activation: str
+
+    template: ClassVar = "epilogues/gated.cuh"
+    parts: ClassVar = 2
+    exact: ClassVar = False
+
+    @property
+    def label(self) -> str:
+        return self.activation
+
+    @property
+    def stored_fields(self) -> dict[str, Any]:
+        return {"activation": self.activation}
+
+    def out_channels(self, n: int) -> int:
+        if n % 2:
+            raise ArgumentError(f"a gated weight must have a gate's rows and as many more; got N = {n}")
+        return n // 2
+
+    def reference(self, biased: torch.Tensor) -> torch.Tensor:
+        return _GATES[self.activation](*biased.double().chunk(2, dim=-1)).float()
+
+
 IDENTITY = Epilogue()
+_GATED = {activation: GatedEpilogue(activation) for activation in ACTIVATIONS}
+
+
+def gated(activation: object) -> Epilogue:
+    if not (isinstance(activation, str) and activation in _GATED):
+        raise ArgumentError(f"activation must be one of {', '.join(ACTIVATIONS)}; got {activation!r}")
+    return _GATED[activation]
+
+
+def epilogue_of(activation: str | None = None) -> Epilogue:
+    return IDENTITY if activation is None else gated(activation)

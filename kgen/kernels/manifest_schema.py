@@ -36,6 +36,7 @@ class _ProblemLine(_Line):
     out_dtype: str = ""
     experts: Size = 0
     routing: str = ""
+    activation: str = ""
     storage: str = ""
     part_starts: list[int] = []
     scale_rows: int = 0

@@ -12,7 +12,7 @@ from kgen.formats import ActivationFormat, Format, WeightFormat, weight_format
 from kgen.formats.format import changed_options
 from kgen.formats.weights.borrowed import laid_out
 from kgen.jit.program import capability, checked_arch
-from kgen.kernels.epilogues import IDENTITY, Epilogue
+from kgen.kernels.epilogues import IDENTITY, Epilogue, epilogue_of
 
 # How a launch says which tokens meet which expert: see templates/schedules. The drop-ins use the last two.
 ROUTINGS = ("offsets", "counts", "indices")
@@ -57,6 +57,8 @@ class Problem:
             epilogue=epilogue,
         )
         name = self.format.scheme
+        if self.out_n != self.n and self.weights.borrowed:
+            raise ArgumentError("a drop-in's layout takes no activation")
         if routing not in ROUTINGS:
             raise ArgumentError(f"routing must be one of {', '.join(ROUTINGS)}; got {routing!r}")
         if self.dtype not in self.activations.float_types:
@@ -77,12 +79,14 @@ class Problem:
     def stored_fields(self) -> dict[str, Any]:
         stored = {name: getattr(self, name) for name in ("n", "k", "arch", "dtype", "out_dtype")}
         stored |= self.weights.layout_fields | ({"experts": self.experts} if self.experts else {})
+        stored |= self.epilogue.stored_fields
         return stored | ({} if self.routing == ROUTINGS[0] else {"routing": self.routing})
 
     @classmethod
     def from_stored(cls, format: Format, **fields: Any) -> Problem:
         layout = {name: fields.pop(name) for name in LAYOUT_FIELDS if name in fields}
-        return cls(laid_out(format, **layout), **fields)
+        epilogue = epilogue_of(fields.pop("activation", None))
+        return cls(laid_out(format, **layout), **fields, epilogue=epilogue)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "weights" not in state:  # the first release's
@@ -107,6 +111,10 @@ class Problem:
     @property
     def shape_text(self) -> str:
         return "x".join(str(size) for size in (self.experts, self.n, self.k) if size)
+
+    @property
+    def out_n(self) -> int:
+        return self.epilogue.out_channels(self.n)
 
     # The schedule.
 

@@ -48,7 +48,7 @@ class Call:
         """For an x of this shape, with at least one token. Rows that `routes` omits stay as they are."""
         gpu, spec, problem = self._gpu, self._spec, self._spec.problem
         *leading, width = shape
-        tokens, n = prod(leading), problem.n
+        tokens, n = prod(leading), problem.out_n
         m, sizes = (picked_rows, (picked_rows, n)) if picked_rows else (tokens, (*leading, n))
         blocks = spec.grid(m, gpu.sm_count)
         if blocks > _MAX_BLOCKS:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import heapq
 from bisect import bisect_left
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import replace
 from functools import lru_cache
 from math import prod
 from pathlib import Path
@@ -14,6 +15,7 @@ from kgen.common.sizes import MAX_M
 from kgen.jit import cache
 from kgen.jit.program import TYPICAL_SMS
 from kgen.kernels import space
+from kgen.kernels.epilogues import IDENTITY
 from kgen.kernels.mainloops import Spec, parse_tiling
 from kgen.kernels.problem import Problem
 from kgen.kernels.render import Renderable
@@ -71,13 +73,20 @@ def _thinned(m_buckets: list[int], measured: Container[int]) -> list[int]:
     return sorted(kept)
 
 
+def _tuned(problem: Problem, floats: bool) -> Iterator[tuple[int, Spec]]:
+    """An epilogue is little of the work, so what won without it counts too. The problem's own come last."""
+    for measured in dict.fromkeys([replace(problem, epilogue=IDENTITY), problem]):
+        for m, tiling in tables.points(measured, floats).items():
+            if (found := parse_tiling(measured, tiling)) and not (spec := found.for_problem(problem)).fault():
+                yield m, spec
+
+
 class DispatchTable:
     """A problem's kernels for one kind of input: one for each bucket, and so at most ten."""
 
     def __init__(self, problem: Problem, floats: bool) -> None:
         self._problem, self._floats = problem, floats
-        tuned = {m: parse_tiling(problem, tiling) for m, tiling in tables.points(problem, floats).items()}
-        self._tuned = {m: spec for m, spec in tuned.items() if spec and (floats or not spec.takes_floats)}
+        self._tuned = {m: spec for m, spec in _tuned(problem, floats) if floats or not spec.takes_floats}
         self._specs = dict(self._tuned)
         self._m_buckets = _thinned(sorted({*self._tuned, *space.m_buckets(problem)}), self._tuned)
         self._has_new_picks = False

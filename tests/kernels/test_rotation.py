@@ -13,7 +13,7 @@ from kgen.kernels.render import render
 from kgen.kernels.steps import Input, steps
 from tests.layers import normal, random_weight
 
-# Ragged; one span; several, the last one short; Hadamard blocks of several spans; too long to pair or to stage.
+# Ragged; one span; several, the last one short; Hadamard blocks of several spans; too long to pair or stage.
 KS = 37, 1000, 4096, 5120, 8192, 24576, 40960
 
 

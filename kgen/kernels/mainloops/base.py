@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from kgen.jit.program import SHARED_BYTES
@@ -87,6 +87,10 @@ class Spec:
         if self.problem.schedule == "indices" and INDEXED_TOKENS % self.tokens:
             return "its tiles could straddle two experts"
         return None
+
+    def for_problem(self, problem: Problem) -> Spec:
+        """The same tiling with another epilogue, faulty or not."""
+        return replace(self, layer=problem)
 
     def edge_ks(self, longest: int) -> dict[str, int]:
         """By name, the values of K either side of its pipeline's length, for the sweeps."""

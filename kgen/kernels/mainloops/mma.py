@@ -112,6 +112,7 @@ class MmaSpec(Spec):
         working = (12 if problem.group_k else 7) * (octets + self.row_tiles) + 12 * (octets // 2)
         base = 24 + 10 * (problem.weights.bits < 4) + 20 * (problem.k % 128 != 0)  # the last for tail guards
         base += 12 * bool(problem.experts)  # an expert's addresses are not constants
+        base += 4 * (problem.epilogue.parts - 1)  # a further scale and bias
         if self.arch == "sm_100" and problem.operand == "e4m3":  # ptxas widens the operands to 16 bits
             working += 8 * self.row_tiles
         working += 8 * (problem.tokens_grouped and octets > 2)  # the tokens' scales

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 from math import gcd
@@ -90,13 +90,25 @@ class WgmmaSpec(Spec):
         return gcd(self.blocks * self.problem.weights.block_bytes, 128)
 
     @property
+    def out_channels(self) -> int:
+        return self.channels // self.problem.epilogue.parts
+
+    @property
+    def _out_columns(self) -> int:
+        return self.columns if self.decodes else self.out_channels
+
+    @property
+    def _piece_rows(self) -> int:
+        return 64 // self.problem.epilogue.parts if self.decodes else 64
+
+    @property
     def piece_columns(self) -> int:
-        return gcd(self.columns, 32 if self.decodes else 64)
+        return gcd(self._out_columns, 32 if self.decodes else 64)
 
     @property
     def out_alignment(self) -> int:
         """The bytes that its epilogue stores at once."""
-        n, size = self.problem.n, FLOAT_BYTES[self.problem.out_dtype]
+        n, size = self.problem.out_n, FLOAT_BYTES[self.problem.out_dtype]
         if self.split > 1:
             return 8 if n % 4 == 0 and size == 2 else size
         return size * gcd(n, 8 if self.staging else 1 if self.decodes else 2)
@@ -107,7 +119,7 @@ class WgmmaSpec(Spec):
 
     @property
     def pieces(self) -> int:
-        return self.row_tiles * self.columns // self.piece_columns
+        return self.row_tiles * self._out_columns // self.piece_columns
 
     @property
     def stage_groups(self) -> int:
@@ -145,7 +157,7 @@ class WgmmaSpec(Spec):
     @property
     def _fixed_bytes(self) -> int:
         return (
-            self.warpgroups * self.staging * self.piece_columns * 128
+            self.warpgroups * self.staging * self.piece_columns * self._piece_rows * 2
             + 4 * self.tokens
             + 8 * self.channels
             + self.problem.schedule_bytes
@@ -226,6 +238,8 @@ class WgmmaSpec(Spec):
             return "its sizes must be positive"
         if self.columns % (16 if problem.operand == "i8" and self.columns > 32 else 8):
             return "wgmma has no such width"
+        if self._out_columns % 8:
+            return "each part of its weights must fill whole swizzle atoms"
         if max(self.rows, self.columns) > 256:
             return "a copy is at most 256 rows high"
         if (
@@ -236,7 +250,7 @@ class WgmmaSpec(Spec):
             return "a cluster is a pair, or up to 8 blocks with a step of K each"
         if self.tokens % (8 * self.pair):
             return "each block of a pair must fetch whole groups of 8 tokens"
-        if self.staging and not (self._can_stage and self.split == 1 and self.piece_columns >= 16):
+        if self.staging and not (self._can_stage and self.split == 1):
             return "only whole pieces of 16-bit output can be staged"
         if not 0 <= self.staging <= self.pieces:
             return "its staging is out of range"
@@ -255,11 +269,19 @@ class WgmmaSpec(Spec):
 
     @property
     def _can_stage(self) -> bool:
-        return FLOAT_BYTES[self.problem.out_dtype] == 2
+        """Each of a warpgroup's warps lays down four 8 x 8 matrices at a time."""
+        return FLOAT_BYTES[self.problem.out_dtype] == 2 and self._piece_rows * self.piece_columns >= 4 * 256
+
+    def for_problem(self, problem: Problem) -> Spec:
+        moved = replace(self, layer=problem)
+        return replace(moved, staging=min(self.staging, moved.pieces) if moved._can_stage else 0)
 
     @classmethod
     def serves(cls, problem: Problem) -> bool:
-        return problem.arch == HOPPER and problem.weights.tma_ready and problem.weights.decodes == cls.decodes
+        weights = problem.weights
+        if problem.out_n != problem.n and problem.out_n % 4 and weights.grouped:
+            return False  # a bulk copy could not start at the second part's groups
+        return problem.arch == HOPPER and weights.tma_ready and weights.decodes == cls.decodes
 
     @classmethod
     def tiles(cls, problem: Problem, tokens: int) -> Iterator[WgmmaSpec]:
@@ -274,10 +296,9 @@ class WgmmaSpec(Spec):
         """The ways to spread one shape of tile over the card."""
         problem, sms = self.problem, TYPICAL_SMS[HOPPER]
         tiles = likely_token_tiles(problem, m, self.tokens) * ceil_div(problem.n, self.channels)
-        stageable = self._can_stage and self.piece_columns >= 16
         # Staging in rounds leaves more shared memory to the rings, which only wide tiles are short of.
         rounds = (1,) if self.columns <= 64 else (1, 2) if self.decodes else (1, 2, 4)
-        stagings = sorted({ceil_div(self.pieces, count) for count in rounds}) if stageable else [0]
+        stagings = sorted({ceil_div(self.pieces, count) for count in rounds}) if self._can_stage else [0]
         clusters = [(1, 1, staging) for staging in stagings]
         clusters += [(1, 2, staging) for staging in stagings if self.tokens >= 128 and m > 128]
         clusters += [(split, 1, 0) for split in _SPLITS if tiles * split <= 2 * sms]
@@ -310,7 +331,7 @@ class WgmmaSpec(Spec):
         steps["promotion"] = share * promoted * (tensor + atoms * self.row_tiles * 64 / CYCLES) / 10
         steps["staged_output"] = share * tile * bool(self.staging)
         steps["narrow_pieces"] = share * tile * bool(self.staging) * 16 / self.piece_columns
-        steps["slow_stores"] = share * stored * (self.split == 1 and (not self.staging or problem.n % 2))
+        steps["slow_stores"] = share * stored * (self.split == 1 and (not self.staging or problem.out_n % 2))
         steps["gathered_output"] = share * stored * (self.split > 1)
         steps["staging"] = float(bool(self.staging))
         steps["split"] = waves * (self.split > 1) * 0.5
@@ -324,9 +345,13 @@ class WgmmaSpec(Spec):
         problem, share, pack = self.problem, self.tokens // self.pair, self.maps.pack
         short_tokens = busiest(problem, m) % share  # an expert whose last tile is taller takes the whole box
         weights = problem.n * (problem.experts or 1), problem.weight_row_bytes, problem.weight_row_bytes
-        channels, short_channels, box_bytes = self.channels, problem.n % self.channels, self.box_bytes
-        token_bytes, out_bytes, mapped = problem.operand_row_bytes, 2 * problem.n, self.out_mapped
-        piece = (self.piece_columns, 128) if self.decodes else (64, 2 * self.piece_columns)
+        channels, short_channels, box_bytes = (
+            self.out_channels,
+            problem.out_n % self.out_channels,
+            self.box_bytes,
+        )
+        token_bytes, out_bytes, mapped = problem.operand_row_bytes, 2 * problem.out_n, self.out_mapped
+        piece = (self.piece_columns, 2 * self._piece_rows) if self.decodes else (64, 2 * self.piece_columns)
 
         def maps(w: int, x: int, pitch: int, out: int, out_pitch: int) -> bytes:
             return pack(

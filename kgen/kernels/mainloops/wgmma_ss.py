@@ -27,7 +27,7 @@ class WgmmaSsSpec(WgmmaSpec):
 
     @property
     def run_columns(self) -> int:
-        return gcd(self.columns, FP8_BLOCK)
+        return gcd(self.out_channels, _rows_under_one_scale(self.problem))
 
     @cached_property
     def _stages(self) -> tuple[int, int]:
@@ -48,7 +48,7 @@ class WgmmaSsSpec(WgmmaSpec):
             return (
                 accumulators
                 + 8 * (self.piece_columns == 64)
-                + 8 * (self.problem.ragged and self.problem.n % 8 > 0)
+                + 8 * (self.problem.ragged and self.problem.out_n % 8 > 0)
             )
         runs = self.columns // self.run_columns
         return accumulators + self.columns // 2 + 3 * runs + 4 * self.problem.ragged
@@ -76,10 +76,21 @@ class WgmmaSsSpec(WgmmaSpec):
         """Its scales travel with the tokens, so they must be few, and for a step each."""
         weights = problem.weights
         one_atom = weights.block_bytes == 128 and problem.activations.operand_bytes == 1
-        return super().serves(problem) and one_atom and not weights.grouped
+        return (
+            super().serves(problem)
+            and one_atom
+            and not weights.grouped
+            and _rows_under_one_scale(problem) >= 8
+        )
 
     @classmethod
     def tiles(cls, problem: Problem, tokens: int) -> Iterator[WgmmaSpec]:
         for height, channels in product(token_tiles(problem, tuple(_STACKS), tokens), _CHANNELS):
             if tokens <= 256 or channels >= 96:
                 yield cls(problem, *_STACKS[height], channels)
+
+
+def _rows_under_one_scale(problem: Problem) -> int:
+    """Counted from the start of each part of the weight. The second may start inside a block of scales."""
+    inside = problem.out_n != problem.n and problem.group_k and not problem.weights.scales_channels
+    return gcd(FP8_BLOCK, problem.out_n) if inside else FP8_BLOCK

@@ -85,7 +85,7 @@ class RotateSpec(Prologue):
         return 2
 
     def for_tiles_of(self, tokens: int) -> RotateSpec:
-        """Two tokens to a block share their reads of the rotation, if there are enough to fill the card so."""
+        """Two tokens to a block share their reads of the rotation, if enough of them fill the card."""
         paired = replace(self, tokens=2)
         return paired if tokens > _FEW_TOKENS and self.staged and paired.shared_bytes <= 96 << 10 else self
 

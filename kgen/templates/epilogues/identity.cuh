@@ -1,4 +1,2 @@
 // Epilogue: the scaled and biased accumulator, as it is.
-struct Epilogue {
-  static DEVICE float apply(float biased) { return biased; }
-};
+DEVICE float epilogue(const float (&parts)[1]) { return parts[0]; }

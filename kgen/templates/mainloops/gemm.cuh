@@ -25,9 +25,15 @@ constexpr int GROUP_PITCH = ceil_div(N, 4) * 4;  // a weight row's own are store
 constexpr bool TOKENS_SCALED = {{ problem.tokens_scaled }};  // by one scale a token, in the epilogue
 constexpr bool TOKENS_GROUPED = {{ problem.tokens_grouped }};  // or by one for each group
 
+// The epilogue makes each output from PARTS weight rows, which lie OUT_N apart: a gate's, and its up projection's.
+// A tile has the same run of rows from each part, one run after another.
+constexpr int PARTS = {{ problem.epilogue.parts }};
+constexpr int OUT_N = N / PARTS;
+
 constexpr int TOKENS = {{ spec.tokens }};  // a block's tile
-constexpr int CHANNELS = {{ spec.channels }};
-constexpr int CLUSTER_CHANNELS = {{ spec.cluster_channels }};  // those of blocks that share their tokens
+constexpr int CHANNELS = {{ spec.channels }};  // its weight rows
+constexpr int OUT_CHANNELS = CHANNELS / PARTS;
+constexpr int CLUSTER_CHANNELS = {{ spec.cluster_channels }} / PARTS;  // the outputs of blocks that share their tokens
 
 constexpr int DECODER_BYTES = {{ weights.decoder_bytes }};  // its own, at the start of shared memory
 constexpr int DECODING_THREADS = {{ spec.decoding_threads }};  // the first of the block, which each make a Decoder
@@ -44,7 +50,7 @@ static_assert(GROUP_K % FIELD_K == 0 && (GROUP_K % BLOCK_K == 0 || BLOCK_K % lar
               "a group must be whole fields, and either divide a block or be whole blocks");
 static_assert(!TOKENS_GROUPED || (PROMOTED && GROUP_K == {{ activations.group_k }}),
               "the tokens' scales must change where the weights' do");
-static_assert(N == {{ problem.epilogue.out_channels(problem.n) }}, "the store paths write an output for each weight row");
+static_assert(N % PARTS == 0 && (PARTS == 1 || (PARTS == 2 && !BORROWED)), "only a Weight's rows are taken in pairs");
 
 {% include "chunks.cuh" %}
 
@@ -71,7 +77,12 @@ static_assert(GROUP_K == 0 || sizeof(Group) == {{ weights.group_bytes }}, "as th
 {% include problem.epilogue.template | string %}
 
 // Rows past the end repeat the last one. Their results are never stored.
-DEVICE int real_channel(int channel) { return N % CLUSTER_CHANNELS == 0 ? channel : smaller(channel, N - 1); }
+DEVICE int real_channel(int channel) { return OUT_N % CLUSTER_CHANNELS == 0 ? channel : smaller(channel, OUT_N - 1); }
+
+// The weight's row for a row of the tile whose outputs start at `channel`.
+DEVICE int weight_row(int channel, u32 row) {
+  return PARTS == 1 ? real_channel(channel + row) : row / OUT_CHANNELS * OUT_N + real_channel(channel + row % OUT_CHANNELS);
+}
 
 DEVICE Weights weights_of(const Params& p, int expert) {
   Weights w = p.w;
@@ -87,7 +98,7 @@ DEVICE Strided::Pending fetch_channel_scale(const Weights& w, int channel) {
 
 struct Place { int token, channel; };
 struct Tile : Place { int end, expert; };  // tokens from `end` on are not this expert's
-constexpr int ACROSS = ceil_div(N, CLUSTER_CHANNELS);
+constexpr int ACROSS = ceil_div(OUT_N, CLUSTER_CHANNELS);
 
 // Tiles go down a band of tokens before they move across, so that one wave's operands fit in L2.
 DEVICE Place corner_at(u32 index, int m) {

@@ -48,17 +48,17 @@ DEVICE int lane_token(int octet, int rows) { return smaller(8 * octet + threadId
 
 // A lane's two rows of each tile.
 struct LaneRows {
-  int first_channel;
+  int tile_channel, first_row;
   const u8* starts[2 * ROW_TILES];
 
-  DEVICE LaneRows(const Weights& w, int first_channel) : first_channel(first_channel) {
+  DEVICE LaneRows(const Weights& w, int tile_channel, int first_row) : tile_channel(tile_channel), first_row(first_row) {
 #pragma unroll
     for (int row = 0; row < 2 * ROW_TILES; ++row) {
       starts[row] = RowWords::lane_start(w.codes, channel(row), threadIdx.x % 4);
       if (BORROWED) ptx::pin_global(starts[row]);
     }
   }
-  DEVICE int channel(int row) const { return real_channel(first_channel + 8 * row); }
+  DEVICE int channel(int row) const { return weight_row(tile_channel, first_row + 8 * row); }
 };
 
 // A lane's share of one block.
@@ -169,16 +169,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.resident }})
   const Weights w = weights_of(p, tile.expert);
   const Strided biases = p.bias.of(tile.expert);
   const int rows = smaller(TOKENS, tile.end - tile.token);
-  const int own_row = threadIdx.x % CHANNELS, own_channel = real_channel(tile.channel + own_row);
+  const int own_row = threadIdx.x % OUT_CHANNELS, own_channel = real_channel(tile.channel + own_row);
 
-  const int own_token = threadIdx.x / CHANNELS;
-  const bool stores = own_token < rows && tile.channel + own_row < N;
-  if (threadIdx.x < CHANNELS) {
+  const int own_token = threadIdx.x / OUT_CHANNELS;
+  const bool stores = own_token < rows && tile.channel + own_row < OUT_N;
+  if (threadIdx.x < OUT_CHANNELS) {
     if (BORROWED && Scaling::CHANNELS_SCALED) w.scales.prefetch(Scaling::scale_index(own_channel));
-    biases.prefetch(own_channel);
+#pragma unroll
+    for (int part = 0; part < PARTS; ++part) biases.prefetch(part * OUT_N + own_channel);
   }
   prefetch_weights(w, tile, warp);
-  const LaneRows lane(w, tile.channel + first_row);
+  const LaneRows lane(w, tile.channel, first_row);
   Tokens producer(p, s, tile.token, rows);
   Out* out = p.out + (tile.token + own_token) * p.out_pitch + own_channel;
   ptx::pin_global(out);
@@ -190,17 +191,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.resident }})
   const Decoder decode(w);
   producer.fetch_tables();
   const Scaling scaling(p);
-  Strided::Pending channel_scale = {}, bias = {};
+  Strided::Pending channel_scale[PARTS] = {}, bias[PARTS] = {};
   if (!BORROWED) {
-    channel_scale = fetch_channel_scale(w, own_channel);
+#pragma unroll
+    for (int part = 0; part < PARTS; ++part) channel_scale[part] = fetch_channel_scale(w, part * OUT_N + own_channel);
     wait_in_place();
   }
 
 #pragma unroll
   for (int d = 0; d < DEPTH; ++d) producer.fetch(d, d * WARPS_K + warp_k);
   if (stores) {
-    if (BORROWED) channel_scale = fetch_channel_scale(w, own_channel);
-    bias = biases.fetch(own_channel, Strided::MINUS_ZERO);
+    if (BORROWED) channel_scale[0] = fetch_channel_scale(w, own_channel);
+#pragma unroll
+    for (int part = 0; part < PARTS; ++part) bias[part] = biases.fetch(part * OUT_N + own_channel, Strided::MINUS_ZERO);
   }
   producer.start();
   if (p.late_trigger) ptx::launch_dependents();
@@ -232,12 +235,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.resident }})
   ptx::sync_block();
 
   if (!stores) return;
-  for (int token = own_token; token < rows; token += THREADS / CHANNELS, out += THREADS / CHANNELS * p.out_pitch) {
-    Accumulator acc = s.partials[0][token][own_row];
+  constexpr int TOKEN_STEP = THREADS / OUT_CHANNELS;
+  for (int token = own_token; token < rows; token += TOKEN_STEP, out += TOKEN_STEP * p.out_pitch) {
+    float parts[PARTS];
 #pragma unroll
-    for (int other = 1; other < WARPS_K; ++other) acc += s.partials[other][token][own_row];
-    const float token_scale = TOKENS_SCALED ? s.token_scales[token][0] : 1.f;
-    const float scaled = scaling(Decoder::total(acc), token_scale, channel_scale.value());
-    *out = rounded(Epilogue::apply(scaled + bias.value()));
+    for (int part = 0; part < PARTS; ++part) {
+      const int row = part * OUT_CHANNELS + own_row;
+      Accumulator acc = s.partials[0][token][row];
+#pragma unroll
+      for (int other = 1; other < WARPS_K; ++other) acc += s.partials[other][token][row];
+      const float token_scale = TOKENS_SCALED ? s.token_scales[token][0] : 1.f;
+      parts[part] = scaling(Decoder::total(acc), token_scale, channel_scale[part].value()) + bias[part].value();
+    }
+    *out = rounded(epilogue(parts));
   }
 }

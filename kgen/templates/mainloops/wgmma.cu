@@ -23,7 +23,7 @@ constexpr int STAGE_GROUPS = {{ spec.stage_groups }};  // rows of scales that tr
 constexpr int STAGE_ATOMS = {{ spec.stage_atoms }};  // a stage of tokens, in swizzle atoms of 128 bytes of K
 constexpr int STEP_SCALES = {{ spec.step_scales }};  // words that travel with the tokens
 constexpr int TOKEN_STAGES = {{ spec.token_stages }};
-constexpr int PIECE_COLUMNS = {{ spec.piece_columns }};  // a piece of output is 64 rows of these
+constexpr int PIECE_COLUMNS = {{ spec.piece_columns }};  // a piece of output is what 64 rows of these give
 constexpr int STAGING = {{ spec.staging }};  // pieces of output that a warpgroup can stage; 0 stores directly
 constexpr bool OUT_MAPPED = {{ spec.out_mapped }};  // whether TMA can take them
 constexpr int CONSUMER_REGISTERS = {{ spec.consumer_registers }};
@@ -66,7 +66,7 @@ __cluster_dims__(MULTICAST * SPLIT_K, 1, 1)
   if (!p.late_trigger) ptx::launch_dependents();
   if (warp == WARPS && ptx::elect()) {
     ptx::prefetch_map(p.weight_maps[0]);
-    if (N % CHANNELS) ptx::prefetch_map(p.weight_maps[1]);
+    if (OUT_N % OUT_CHANNELS) ptx::prefetch_map(p.weight_maps[1]);
     ptx::prefetch_map(p.token_maps[0]);
     if (p.short_tokens) ptx::prefetch_map(p.token_maps[1]);
     if (OUT_MAPPED) ptx::prefetch_map(p.out_map);

@@ -21,6 +21,7 @@ DEVICE void sync_threads(int id, int threads) {
 }
 DEVICE void sync_warp() { __syncwarp(); }
 DEVICE int shuffle(int value, int lane) { return __shfl_sync(~0u, value, lane); }
+DEVICE int count_up(int& shared_counter) { return atomicAdd(&shared_counter, 1); }  // gives the count before
 DEVICE float shuffle_xor(float value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
 
 // Programmatic dependent launch (PDL). Until wait_for_inputs returns, earlier kernels may still be running.
@@ -88,6 +89,15 @@ DEVICE float max_or_nan(float a, float b) {
   float d;
   asm("max.NaN.f32 %0, %1, %2;" : "=f"(d) : "f"(a), "f"(b));
   return d;
+}
+// Each is within 2 ulp, and flushes subnormals to zero.
+DEVICE float power_of_two(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+DEVICE float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
 }
 
 // Two floats rounded to T, side by side. e4m3 saturates.

@@ -12,6 +12,7 @@
 #define blockIdx emu::block_index()
 #define gridDim emu::grid_size()
 
+#define erff __builtin_erff
 #define fabsf __builtin_fabsf
 #define fmaf __builtin_fmaf
 #define fmaxf __builtin_fmaxf

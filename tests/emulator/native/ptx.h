@@ -41,6 +41,9 @@ WRAPPER float to_float(float x) { return x; }
 WRAPPER float to_float(bf16 x) { return as_float(u32(x.bits) << 16); }
 WRAPPER float to_float(f16 x) { return emu::decode(emu::F16, x.bits); }
 WRAPPER float max_or_nan(float a, float b) { return a != a || b != b ? as_float(0x7FFFFFFF) : fmaxf(a, b); }
+WRAPPER float power_of_two(float x) { return __builtin_exp2f(x); }
+WRAPPER float reciprocal(float x) { return 1.f / x; }
+WRAPPER int count_up(int& shared_counter) { return shared_counter++; }  // threads switch only where they wait
 template <int TABLE> WRAPPER u32 lop3(u32 a, u32 b, u32 c) {
   auto term = [=](int i) { return TABLE >> i & 1 ? (i & 4 ? a : ~a) & (i & 2 ? b : ~b) & (i & 1 ? c : ~c) : 0; };
   return term(0) | term(1) | term(2) | term(3) | term(4) | term(5) | term(6) | term(7);

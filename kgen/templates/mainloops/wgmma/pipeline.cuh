@@ -3,7 +3,10 @@ constexpr int STEPS = ceil_div(BLOCKS, STEP_BLOCKS);
 constexpr int STEP_BYTES = STEP_BLOCKS * BLOCK_BYTES;
 constexpr int STEP_ATOMS = STEP_BLOCKS * FIELDS / 2;
 constexpr int BOXES = STEP_BYTES / BOX_BYTES;
-constexpr int PIECE_BYTES = 64 * PIECE_COLUMNS * 2;
+constexpr int ROW_PARTS = ROWS_ARE_CHANNELS ? PARTS : 1;  // the epilogue joins either rows or columns
+constexpr int OUT_COLUMNS = COLUMNS * ROW_PARTS / PARTS;
+constexpr int PIECE_ROWS = 64 / ROW_PARTS;
+constexpr int PIECE_BYTES = PIECE_ROWS * PIECE_COLUMNS * 2;
 
 using Accumulators = Accumulator[ROW_TILES][COLUMNS / 2];
 
@@ -99,6 +102,12 @@ template <int WIDTH> DEVICE u32 swizzled(u32 row, u32 column) {
   return row * WIDTH + (column ^ (row * WIDTH / 128 % (WIDTH / 16) * 16));
 }
 
+// The tile's row behind row `within` of a warp's 16, which start at `first`. A lane holds rows g and g + 8,
+// so these are the two parts of one output, if it has two.
+DEVICE int tile_row(u32 first, u32 within) {
+  return ROW_PARTS == 1 ? first + within : first / 2 + within % 8 + within / 8 * OUT_CHANNELS;
+}
+
 // How wgmma finds a tile with rows of 128 bytes. Adding 2 moves 32 bytes along K.
 DEVICE u64 descriptor(const void* tile) {
   constexpr u64 SWIZZLE_128 = 1ull << 62, EIGHT_ROWS_APART = u64(1024 >> 4) << 32;
@@ -126,7 +135,7 @@ struct Walk {
   DEVICE void next() { index = SPLIT_K > 1 ? count : index + gridDim.x / MULTICAST; }
   DEVICE Tile tile() const {
     Tile own = schedule.at(p, index);
-    own.channel += blockIdx.x % MULTICAST * CHANNELS;
+    own.channel += blockIdx.x % MULTICAST * OUT_CHANNELS;
     return own;
   }
 };

@@ -3,8 +3,9 @@
 DEVICE int box_rows(int needed, int whole, int short_rows) {
   return needed <= 0 ? 0 : needed <= short_rows ? short_rows : whole;
 }
-DEVICE int weight_rows(Tile tile) {
-  return N % CLUSTER_CHANNELS == 0 ? CHANNELS : box_rows(N - tile.channel, CHANNELS, N % CHANNELS);
+DEVICE int weight_rows(Tile tile) {  // of each part
+  if (OUT_N % CLUSTER_CHANNELS == 0) return OUT_CHANNELS;
+  return box_rows(OUT_N - tile.channel, OUT_CHANNELS, OUT_N % OUT_CHANNELS);
 }
 
 // Weights that may not be loaded before the PDL wait can still be brought as far as L2.
@@ -26,26 +27,31 @@ DEVICE void produce_weights(const Params& p, Shared& s) {
   for (Walk walk(p, s); walk.more(); walk.next()) {
     const Tile tile = walk.tile();
     const int row = tile.expert * N + tile.channel, rows = weight_rows(tile);
-    const TensorMap& map = p.weight_maps[rows < CHANNELS];
-    const int group_bytes = clamped(GROUP_PITCH - tile.channel, 0, CHANNELS) * sizeof(Group);
+    const TensorMap& map = p.weight_maps[rows < OUT_CHANNELS];
+    const int group_bytes = clamped(GROUP_PITCH / PARTS - tile.channel, 0, OUT_CHANNELS) * sizeof(Group);
     const Group* groups = reinterpret_cast<const Group*>(weights_of(p, tile.expert).groups) + tile.channel;
 #pragma unroll 1
     for (int step = walk.first_step; step < walk.end_step; ++step, at.advance()) {
       Barrier& full = s.weight_ring().full[at.stage];
       ptx::wait_idly(s.weight_ring().empty[at.stage], at.phase ^ 1);
-      ptx::arrive_expecting(full, rows * STEP_BYTES + STAGE_GROUPS * group_bytes);
+      ptx::arrive_expecting(full, PARTS * (rows * STEP_BYTES + STAGE_GROUPS * group_bytes));
       if (MULTICAST > 1 && rows == 0) continue;
 #pragma unroll
-      for (int box = 0; box < BOXES; ++box) {
-        const int column = step * STEP_BYTES + box * BOX_BYTES;
-        if (once) ptx::load_box_once(s.weights[at.stage][box], map, column, row, full);
-        else ptx::load_box(s.weights[at.stage][box], map, column, row, full);
-      }
+      for (int box = 0; box < BOXES; ++box)
+#pragma unroll
+        for (int part = 0; part < PARTS; ++part) {
+          u8* to = s.weights[at.stage][box] + part * OUT_CHANNELS * BOX_BYTES;
+          const int column = step * STEP_BYTES + box * BOX_BYTES;
+          if (once) ptx::load_box_once(to, map, column, row + part * OUT_N, full);
+          else ptx::load_box(to, map, column, row + part * OUT_N, full);
+        }
 #pragma unroll 1
       for (int i = 0; i < STAGE_GROUPS; ++i) {
         const i64 group = group_at(step * STEP_BLOCKS, i * GROUP_K);
-        ptx::load_bytes(&s.groups[(at.stage * STAGE_GROUPS + i) * CHANNELS], groups + group * GROUP_PITCH,
-                        group_bytes, full);
+#pragma unroll
+        for (int part = 0; part < PARTS; ++part)
+          ptx::load_bytes(&s.groups[(at.stage * STAGE_GROUPS + i) * CHANNELS + part * OUT_CHANNELS],
+                          groups + group * GROUP_PITCH + part * OUT_N, group_bytes, full);
       }
     }
   }
@@ -80,8 +86,13 @@ DEVICE void produce_tokens(const Params& p, Shared& s) {
   }
 }
 
+// A row of the weight for any `row` at all, and the right one for a row whose output is stored.
+DEVICE int factor_row(Tile tile, int row) {
+  return smaller(PARTS == 1 ? tile.channel + row : weight_row(tile.channel, row), N - 1);
+}
+
 DEVICE void prefetch_factors(const Params& p, Tile tile) {
-  const int channel = smaller(tile.channel + smaller(threadIdx.x % 32 * 8, CHANNELS - 1), N - 1);
+  const int channel = factor_row(tile, smaller(threadIdx.x % 32 * 8, CHANNELS - 1));
   if (Scaling::CHANNELS_SCALED) p.w.scales.of(tile.expert).prefetch(Scaling::scale_index(channel));
   p.bias.of(tile.expert).prefetch(channel);
 }
@@ -97,7 +108,7 @@ DEVICE void produce_factors(const Params& p, Shared& s) {
     ptx::wait_idly(s.factor_ring.empty[0], at.phase ^ 1);
 #pragma unroll 1
     for (int i = lane; i < larger(TOKENS, CHANNELS); i += 32) {
-      const int channel = smaller(tile.channel + i, N - 1), token = smaller(tile.token + i, p.m - 1);
+      const int channel = factor_row(tile, i), token = smaller(tile.token + i, p.m - 1);
       const auto scale = fetch_channel_scale(weights_of(p, tile.expert), channel);
       const auto bias = p.bias.of(tile.expert).fetch(channel, Strided::MINUS_ZERO);
       const auto token_scale = TOKENS_SCALED ? p.token_scales.fetch(token) : Strided::Pending{};

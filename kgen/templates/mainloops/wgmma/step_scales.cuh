@@ -7,7 +7,7 @@ static_assert(FIRST_RUN + RUNS <= STEP_SCALES && STEP_SCALES % 4 == 0);
 
 DEVICE int first_scale(Tile tile) { return Schedule::RAGGED ? tile.token % 4u : 0; }
 
-DEVICE int scale_row(Tile tile, int run) { return u32(real_channel(tile.channel + run * RUN_COLUMNS)) / SCALE_ROWS; }
+DEVICE int scale_row(Tile tile, int run) { return u32(weight_row(tile.channel, run * RUN_COLUMNS)) / SCALE_ROWS; }
 DEVICE Strided scales_of_run(const Params& p, Tile tile, int run) {
   return p.w.scales.of(tile.expert).from(scale_row(tile, run));
 }

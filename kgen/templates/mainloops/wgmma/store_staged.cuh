@@ -1,32 +1,33 @@
   // A warpgroup lays its output down as pieces with one token to a row, and TMA takes them
   // away, clipping the edges, while the next tile is under way.
-  static constexpr int ROW_BYTES = 2 * (ROWS_ARE_CHANNELS ? 64 : PIECE_COLUMNS);
-  static constexpr int TILE_PIECES = COLUMNS / PIECE_COLUMNS, PIECES = ROW_TILES * TILE_PIECES;
+  static constexpr int ROW_BYTES = 2 * (ROWS_ARE_CHANNELS ? PIECE_ROWS : PIECE_COLUMNS);
+  static constexpr int TILE_PIECES = OUT_COLUMNS / PIECE_COLUMNS, PIECES = ROW_TILES * TILE_PIECES;
 
   DEVICE Place corner_of(int piece, Tile corner) const {
-    const int row = (warp / 4 * ROW_TILES + piece / TILE_PIECES) * 64, column = piece % TILE_PIECES * PIECE_COLUMNS;
+    const int row = (warp / 4 * ROW_TILES + piece / TILE_PIECES) * PIECE_ROWS;
+    const int column = piece % TILE_PIECES * PIECE_COLUMNS;
     const Place at = ROWS_ARE_CHANNELS ? Place{column, row} : Place{row, column};
     return {corner.token + at.token, corner.channel + at.channel};
   }
 
   DEVICE void stage_piece(u8* buffer, const Accumulators& acc, int piece) const {
-    const int first = piece * PIECE_COLUMNS / 8;
-    float values[PIECE_COLUMNS / 2];
+    constexpr int OUTPUTS = TILE_OUTPUTS / TILE_PIECES;
+    const auto index = [&](int i) { return index_of(piece * OUTPUTS + i / PARTS, i % PARTS); };
+    float values[OUTPUTS][PARTS];
 #pragma unroll
-    for (int i = 0; i < PIECE_COLUMNS / 2; ++i)
-      values[i] = scaled(acc_at(acc, first + i / 4, i % 4), place(first + i / 4, i % 4));
+    for (int i = 0; i < OUTPUTS * PARTS; ++i) values[i / PARTS][i % PARTS] = scaled(acc_at(acc, index(i)), place(index(i)));
     if (p.bias.data)
 #pragma unroll
-      for (int i = 0; i < PIECE_COLUMNS / 2; ++i) values[i] += bias(place(first + i / 4, i % 4));
+      for (int i = 0; i < OUTPUTS * PARTS; ++i) values[i / PARTS][i % PARTS] += bias(place(index(i)));
 #pragma unroll
-    for (int column = 0; column < PIECE_COLUMNS; column += 16) {
+    for (int first = 0; first < OUTPUTS; first += 8) {
       u32 pairs[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float* pair = values + column / 2 + 2 * i;
-        pairs[i] = ptx::pack<Out>(Epilogue::apply(pair[0]), Epilogue::apply(pair[1]));
-      }
-      const int row = warp % 4 * 16 + (lane & 8), across = column + (lane >> 4) * 8;
+      for (int i = 0; i < 4; ++i)
+        pairs[i] = ptx::pack<Out>(epilogue(values[first + 2 * i]), epilogue(values[first + 2 * i + 1]));
+      // The four 8 x 8 matrices lie two by two, or in a line where the epilogue has joined a warp's two halves.
+      const int row = ROW_PARTS == 1 ? warp % 4 * 16 + (lane & 8) : warp % 4 * 8;
+      const int across = ROW_PARTS == 1 ? 2 * first + (lane >> 4) * 8 : 4 * first + (lane & 24);
       const Place at = ROWS_ARE_CHANNELS ? Place{across, row} : Place{row, across};
       u8* line = buffer + swizzled<ROW_BYTES>(at.token + (lane & 7), 2 * at.channel);
       ptx::store_matrices<ROWS_ARE_CHANNELS>(line, pairs);
@@ -40,7 +41,7 @@
     constexpr int ROW_UNITS = ROW_BYTES / sizeof(Unit), ROW_STEP = 128 / ROW_UNITS, IN_FLIGHT = 16 / sizeof(Unit);
     const u32 thread = warp % 4 * 32 + lane, byte = thread % ROW_UNITS * sizeof(Unit);
     const int channel = at.channel + byte / 2, top = thread / ROW_UNITS;
-    const int rows = channel < N ? smaller(PIECE_BYTES / ROW_BYTES, end - at.token) : 0;
+    const int rows = channel < OUT_N ? smaller(PIECE_BYTES / ROW_BYTES, end - at.token) : 0;
     Out* out = p.out + (at.token + top) * p.out_pitch + channel;
 #pragma unroll 1
     for (int row = top; row < rows; row += IN_FLIGHT * ROW_STEP) {

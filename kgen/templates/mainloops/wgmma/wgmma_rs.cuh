@@ -26,9 +26,9 @@ struct Mainloop {
 #pragma unroll
       for (int half = 0; half < 2 * SEGMENTS; ++half) {
         const int byte = block * BLOCK_BYTES + 32 * half;
-        const int at = swizzled<BOX_BYTES>(first_row + lane % 16, byte % BOX_BYTES + lane / 16 * 16);
+        const int at = swizzled<BOX_BYTES>(tile_row(first_row, lane % 16), byte % BOX_BYTES + lane / 16 * 16);
         u32 loaded[4];
-        ptx::load_matrices(loaded, s.weights[weights.stage][byte / BOX_BYTES] + tile * 64 * BOX_BYTES + at);
+        ptx::load_matrices(loaded, s.weights[weights.stage][byte / BOX_BYTES] + tile_row(64 * tile, 0) * BOX_BYTES + at);
 #pragma unroll
         for (int r = 0; r < 4; ++r) words[tile][half % 2][r][half / 2] = loaded[r];
       }
@@ -36,9 +36,9 @@ struct Mainloop {
 
   DEVICE void load_groups(Group (&groups)[ROW_TILES][2], int group) const {
     const int g = threadIdx.x % 32 / 4;
-    const Group* row = &s.groups[(weights.stage * STAGE_GROUPS + group) * CHANNELS + first_row + g];
+    const Group* row = &s.groups[(weights.stage * STAGE_GROUPS + group) * CHANNELS + tile_row(first_row, 0) + g];
 #pragma unroll
-    for (int i = 0; i < 2 * ROW_TILES; ++i) groups[i / 2][i % 2] = row[i / 2 * 64 + i % 2 * 8];
+    for (int i = 0; i < 2 * ROW_TILES; ++i) groups[i / 2][i % 2] = row[tile_row(i / 2 * 64, i % 2 * 8)];
   }
 
   // `field` counts from the start of the step.
