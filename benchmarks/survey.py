@@ -1,4 +1,4 @@
-"""Time likely kernels on many real layers. fit_correction.py learns from the result.
+"""Time likely kernels on many real layers, to judge the picks that no table holds.
 
 survey.py plan PLAN [--problems N]     choose what to time. Needs no GPU
 survey.py compile PLAN [--shard I/N]   compile it, in order. Run this ahead of, or beside, the next
@@ -96,12 +96,13 @@ def timed(rounds: list[Round], seconds: float) -> Iterator[list[Any]]:
     for problem, own in groupby(rounds, lambda each: each.problem):
         torch.cuda.empty_cache()
         bench = Bench(problem, checked=False)
-        for each, m in ((each, m) for each in own for m in each.counts):
-            if time.monotonic() > deadline:
-                return
-            bench.prepare(m, each.floats)
-            for spec in each.specs:
-                yield [*each[:3], m, int(each.floats), spec.tiling, f"{bench.microseconds(spec):.2f}"]
+        for each in own:
+            for m in each.counts:
+                if time.monotonic() > deadline:
+                    return
+                bench.prepare(m, each.floats)
+                for spec in each.specs:
+                    yield [*each[:3], m, int(each.floats), spec.tiling, f"{bench.microseconds(spec):.2f}"]
         del bench
 
 

@@ -24,6 +24,7 @@ from kgen.weight import packing
 from kgen.weight.stacking import stacked
 
 _FRACTION = 0x007FFFFF  # of a float32
+_FLUSHED = 1e-30  # a gate's sigmoid flushes to zero, so a product below this may be lost
 
 
 class Trial:
@@ -80,7 +81,7 @@ class Trial:
         corners = product((-stray, stray), repeat=epilogue.parts)
         moves = (torch.stack(corner).repeat_interleave(self._problem.out_n) for corner in corners)
         moved = torch.stack([epilogue.reference(biased + move) for move in moves])
-        return self._written((moved - epilogue.reference(biased)).abs().amax(0), turn)
+        return self._written((moved - epilogue.reference(biased)).abs().amax(0).clamp(min=_FLUSHED), turn)
 
     def _biased(self, m: int, turn: int) -> torch.Tensor:
         products, bias = self.products[:, :m], self.bias(turn)

@@ -16,9 +16,7 @@ class Epilogue:
     """Its template defines `epilogue`, which every store path applies. This one changes nothing."""
 
     template: ClassVar[str | Path] = "epilogues/identity.cuh"
-    parts: ClassVar[int] = (
-        1  # the weight is this many matrices, one above another, and each feeds every output
-    )
+    parts: ClassVar[int] = 1  # matrices in the weight, one above another, that each feed every output
     exact: ClassVar[bool] = True  # whether it gives the reference's very bits
 
     @property
