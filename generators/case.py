@@ -6,36 +6,51 @@ import ast
 from dataclasses import dataclass
 from typing import Any
 
+from kgen.common.sizes import FLOAT_BYTES
 from kgen.errors import ArgumentError
 from kgen.formats import Format
 from kgen.formats.format import changed_options
 from kgen.jit.program import Program
+from kgen.kernels.combine import CombineSpec
 from kgen.kernels.mainloops import Spec, parse_tiling
 from kgen.kernels.problem import LAYOUT_FIELDS, Problem
-from kgen.kernels.prologues import gatherer_of, prologues_of
+from kgen.kernels.prologues import NormSpec, SortSpec, gatherer_of, prologues_of
 from kgen.kernels.render import render
-from kgen.kernels.steps import Input, steps
+from kgen.kernels.steps import Input, norm_for, steps
 
-QUANTIZER, GATHER = "quantizer", "gather"
+QUANTIZER, GATHER, NORM, ROUTER = HELPERS = "quantizer", "gather", "norm", "router"
 
 _PROBLEM_FIELDS = ("n", "k", "dtype", "out_dtype", *LAYOUT_FIELDS, "experts", "routing", "activation")
+
+
+def helper_kernels(problem: Problem, helper: str) -> list[Any]:
+    """None, if the problem has no such helper."""
+    arch, quantizer = problem.arch, prologues_of(problem)[:1]
+    kernels: dict[str, list[Any]] = {
+        QUANTIZER: quantizer,
+        GATHER: [gatherer_of(problem)],
+        NORM: [*quantizer, NormSpec(arch, problem.k, problem.dtype), norm_for(problem)],
+    }
+    if problem.experts:
+        sort = SortSpec(arch, problem.k * FLOAT_BYTES[problem.dtype], problem.experts)
+        kernels[ROUTER] = [CombineSpec(arch, problem.k, problem.dtype), sort]
+    return list(filter(None, kernels.get(helper, ())))
 
 
 @dataclass(frozen=True)
 class Case:
     problem: Problem
-    spec: Spec | None  # None stands for the kernel that quantizes or gathers the problem's activations
+    spec: Spec | None  # the GEMM,
+    helper: str = ""  # or else which of the kernels round it
 
     @property
     def mainloop(self) -> str:
-        return (
-            self.spec.mainloop if self.spec else QUANTIZER if self.problem.activations.quantized else GATHER
-        )
+        return self.spec.mainloop if self.spec else self.helper
 
     def programs(self) -> list[Program]:
         """What a check launches. The kernel under test comes last."""
         if not self.spec:
-            return [render([*prologues_of(self.problem), gatherer_of(self.problem)][0])]
+            return list(map(render, helper_kernels(self.problem, self.helper)))
         floats = self.spec.takes_floats or not self.problem.activations.quantized
         return list(map(render, steps(self.spec, Input(floats))))
 
@@ -68,8 +83,6 @@ def parse_case(text: str, arch: str) -> Case:
     except (SyntaxError, TypeError, ValueError) as error:
         raise ArgumentError(f"a case must be a line as --list prints it; got {text!r}: {error}") from error
     spec = parse_tiling(problem, tiling)
-    if not spec and not (
-        tiling == Case(problem, None).mainloop and (problem.activations.quantized or gatherer_of(problem))
-    ):
+    if not spec and not helper_kernels(problem, tiling):
         raise ArgumentError(f"{described} has no kernel {tiling!r} on {arch}")
-    return Case(problem, spec)
+    return Case(problem, spec, "" if spec else tiling)

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from generators import sweep
-from generators.case import GATHER, QUANTIZER, Case, parse_case
+from generators.case import HELPERS, Case, parse_case
 from generators.workers import run_all
 from kgen.errors import ArgumentError, KgenError
 from kgen.jit.jobs import Result, compile_all
@@ -58,7 +58,7 @@ def _parser(schemes: Sequence[str]) -> argparse.ArgumentParser:
     add("--case", action="append", help="just this case, as --list prints it; may be repeated")
     add("--arch", help=f"{', '.join(ARCHITECTURES)}; by default the GPU's for --check, and else {HOPPER}")
     add("--scheme", action="append", choices=schemes, help="may be repeated")
-    add("--mainloop", action="append", choices=[*MAINLOOPS, QUANTIZER, GATHER], help="may be repeated")
+    add("--mainloop", action="append", choices=[*MAINLOOPS, *HELPERS], help="may be repeated")
     add("--match", action="append", type=_pattern, default=[], metavar="REGEX", help="in the case's line")
     add("--sample", type=_count, metavar="N", help="N of the cases, at random")
     add("--seed", type=_count, default=0, help="picks the cases, their data and the emulator's order")

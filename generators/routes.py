@@ -18,6 +18,9 @@ def routed(problem: Problem, m: int, turn: int) -> tuple[torch.Tensor, torch.Ten
     if problem.routing == "indices":
         owners = ((torch.arange(m) // INDEXED_TOKENS * 3 + turn) % problem.experts).int()
         return owners, owners
+    if problem.routing == "choices":
+        choices = (torch.arange(m) * 3 + turn) % (problem.experts + 2) - 1
+        return choices if turn % 2 else choices.int(), choices.masked_fill(choices == problem.experts, -1)
     if problem.routing == "counts":
         room = m // problem.experts
         routes = [min(room, -(-room * share // 4)) for share in shares]

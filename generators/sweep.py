@@ -14,7 +14,7 @@ from functools import cache
 from itertools import combinations, product
 from typing import Any
 
-from generators.case import Case
+from generators.case import GATHER, NORM, QUANTIZER, ROUTER, Case
 from generators.sampling import covering
 from generators.shapes import EXPERTS, K_EDGES, N_EDGES, shaped
 from kgen.common.sizes import FLOAT_BYTES
@@ -25,7 +25,7 @@ from kgen.formats.weights import borrowed
 from kgen.kernels import space
 from kgen.kernels.epilogues import gated
 from kgen.kernels.mainloops import Spec
-from kgen.kernels.problem import ROUTINGS, Problem
+from kgen.kernels.problem import DROP_IN_ROUTINGS, OWN_ROUTINGS, Problem
 from kgen.kernels.prologues import gatherer_of, prologues_of
 
 Options = dict[str, Any]
@@ -35,6 +35,8 @@ Options = dict[str, Any]
 _HOME_SHAPES = ((256, 4096), (257, 4096), (256, 8192), (256, 32768))
 # One value; ragged and whole chunks; several passes or spans; rows too long for shared memory.
 _QUANTIZER_KS = (1, 37, 128, 1000, 3072, 8192, 20001, 40960)
+_ROUTED_SCHEME = "w8a8"  # sorting and combining know no format, so one with every float type stands for all
+_ROUTER_EXPERTS = (1, 33, 2048)
 
 
 def _formats(scheme: str, for_quantizer: bool = False) -> list[Format]:
@@ -47,7 +49,7 @@ def _borrowed(problem: Problem) -> Iterator[Problem]:
     for weights in borrowed.layouts_of(problem.format, problem.n, problem.out_dtype):
         yield replace(problem, weights=weights)
     if borrowed.takes_every_routing(problem.format):
-        yield from (replace(problem, experts=EXPERTS, routing=routing) for routing in ROUTINGS[1:])
+        yield from (replace(problem, experts=EXPERTS, routing=routing) for routing in DROP_IN_ROUTINGS)
 
 
 def problems(scheme: str, arch: str, shapes: Sequence[tuple[int, int]] = _HOME_SHAPES) -> Iterator[Problem]:
@@ -55,10 +57,11 @@ def problems(scheme: str, arch: str, shapes: Sequence[tuple[int, int]] = _HOME_S
     for format, shape, dtype, out_dtype in product(_formats(scheme), shapes, FLOAT_BYTES, FLOAT_BYTES):
         with suppress(KgenError):
             problem = Problem(format, *shape, arch, dtype, out_dtype)
-            yield from (problem, replace(problem, experts=EXPERTS), *_borrowed(problem))
+            yield from _borrowed(problem)
             # The gates differ only in their arithmetic, so one stands for all.
-            with_gate = replace(problem, n=2 * problem.n, epilogue=gated("silu"))
-            yield from (with_gate, replace(with_gate, experts=EXPERTS))
+            for dense in problem, replace(problem, n=2 * problem.n, epilogue=gated("silu")):
+                yield dense
+                yield from (replace(dense, experts=EXPERTS, routing=routing) for routing in OWN_ROUTINGS)
 
 
 def _problem_options(problem: Problem) -> Options:
@@ -95,20 +98,24 @@ def _tilings(scheme: str, arch: str, seed: int) -> list[Spec]:
     return chosen + covering(distinct, lambda spec: features(spec.mainloop, spec.options, 2), seed)
 
 
-def _quantizers(scheme: str, arch: str) -> Iterator[tuple[Case, Options]]:
+def _helpers(scheme: str, arch: str) -> Iterator[tuple[Case, Options]]:
     for format, k, dtype in product(_formats(scheme, for_quantizer=True), _QUANTIZER_KS, FLOAT_BYTES):
         with suppress(KgenError):
-            problem = Problem(format, 1, k, arch, dtype)
+            problem, sizes = Problem(format, 1, k, arch, dtype), {"k": k, "dtype": dtype}
             if prologues := prologues_of(problem):
                 own_format = getattr(prologues[0], "format", format)  # several schemes can share one kernel
-                yield Case(problem, None), {"format": own_format, "k": k, "dtype": dtype}
+                for helper in QUANTIZER, NORM:
+                    yield Case(problem, None, helper), {"format": own_format, **sizes}
             elif gatherer_of(problem) and format == Format(scheme):  # one kernel serves every format
-                yield Case(problem, None), {"k": k, "dtype": dtype}
+                yield Case(problem, None, GATHER), sizes
+            if format == Format(_ROUTED_SCHEME) and k <= 8192:
+                for experts in _ROUTER_EXPERTS:
+                    yield Case(replace(problem, experts=experts), None, ROUTER), {"experts": experts, **sizes}
 
 
 @cache
 def _pool(scheme: str, arch: str, seed: int) -> list[tuple[Case, Options]]:
-    pool = list(_quantizers(scheme, arch))
+    pool = list(_helpers(scheme, arch))
     for number, tiling in enumerate(_tilings(scheme, arch, seed)):
         for turn, k_edge in enumerate(K_EDGES, number):
             n_edge = N_EDGES[turn % len(N_EDGES)]

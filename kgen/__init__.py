@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     from kgen.models.pretrained import from_pretrained as from_pretrained
     from kgen.models.swap import quantize_model as quantize_model
     from kgen.nn import Linear as Linear
+    from kgen.ops.moe import moe as moe
+    from kgen.ops.norm import rms_norm as rms_norm
+    from kgen.ops.products import gated_linear as gated_linear
     from kgen.ops.products import grouped_linear as grouped_linear
     from kgen.ops.products import linear as linear
     from kgen.ops.products import quantize_activation as quantize_activation
@@ -41,13 +44,16 @@ _HOMES = {
     "Weight": "weight",
     "from_checkpoint": "checkpoints.reader",
     "from_pretrained": "models.pretrained",
+    "gated_linear": "ops.products",
     "get_kernel": "kernel",
     "grouped_linear": "ops.products",
     "linear": "ops.products",
+    "moe": "ops.moe",
     "quantize": "ops.quantize",
     "quantize_activation": "ops.products",
     "quantize_model": "models.swap",
     "register_format": "formats",
+    "rms_norm": "ops.norm",
     "warmup": "tuning.warmup",
 }
 __all__ = sorted(_HOMES)

@@ -6,12 +6,13 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from kgen.common.forks import cached_property, delaying_forks
-from kgen.common.sizes import MAX_M, checked_size
+from kgen.common.sizes import MAX_EXPERTS, MAX_M, checked_size
 from kgen.errors import ArgumentError, ArgumentTypeError
 from kgen.formats import Format
 from kgen.formats.format import as_format
 from kgen.jit import cache
 from kgen.jit.program import TYPICAL_SMS, checked_arch
+from kgen.kernels.epilogues import epilogue_of
 from kgen.kernels.mainloops import Spec, parse_tiling
 from kgen.kernels.problem import Problem
 from kgen.kernels.render import render
@@ -106,9 +107,10 @@ class Kernel:
 
     @cached_property
     def _call(self) -> Any:
-        from kgen.ops.products import PinnedCall  # which imports torch
+        from kgen.ops.pinned import PinnedCall  # which imports torch
 
-        return PinnedCall(self._problem, self._choose).run
+        pinned = PinnedCall(self._problem, self._choose)
+        return pinned.grouped_linear if self._problem.experts else pinned.linear
 
     def __call__(
         self,
@@ -122,7 +124,28 @@ class Kernel:
         return y
 
 
-_memoized = lru_cache(maxsize=4096)(Kernel._built)
+class GroupedKernel(Kernel):
+    """A stack's Kernel. It takes what `kgen.grouped_linear` does."""
+
+    def __call__(  # type: ignore[override]
+        self,
+        x: torch.Tensor | Activation,
+        w: Weight,
+        offsets: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        *,
+        rows: torch.Tensor | None = None,
+        out: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        y: torch.Tensor = self._call(x, w, offsets, bias, rows, out)
+        return y
+
+
+@lru_cache(maxsize=4096)
+def _memoized(problem: Problem, m: int, gpu: Gpu | None, spec: Spec | None) -> Kernel:
+    return (GroupedKernel if problem.experts else Kernel)._built(problem, m, gpu, spec)
+
+
 _forget_kernels = _memoized.cache_clear  # for when the tuning tables have changed
 
 
@@ -137,12 +160,15 @@ def get_kernel(
     device: torch.device | str | int | None = None,
     arch: str | None = None,
     spec: Spec | None = None,
+    experts: int = 0,
+    activation: str | None = None,
     **options: Any,
 ) -> Kernel:
     """The kernel for x of [m, K] and a weight of [N, K], compiled or loaded, and memoized.
 
     It is for `device`, by default the current GPU. Given `arch` alone, it needs no GPU.
-    `spec` overrides the choice of specialization.
+    `spec` overrides the choice of specialization. With `experts`, the weight is a stack and `m` counts all of
+    its rows. With `activation`, the weight is a gate and an up projection, and the result is N / 2 wide.
     """
     format, m = as_format(format, **options), max(1, checked_size("m", m, 0, MAX_M))
     gpu = None
@@ -153,9 +179,9 @@ def get_kernel(
         if arch is not None and checked_arch(arch) != gpu.arch:
             raise ArgumentError(f"arch must be {gpu.arch}, as device {device} is; got {arch}")
         arch = gpu.arch
-    problem = Problem(
-        format, n, k, checked_arch(arch), str(dtype), str(dtype if out_dtype is None else out_dtype)
-    )
+    types = str(dtype), str(dtype if out_dtype is None else out_dtype)
+    count = checked_size("experts", experts, 0, MAX_EXPERTS)
+    problem = Problem(format, n, k, checked_arch(arch), *types, count, epilogue=epilogue_of(activation))
     if spec is not None:
         _check_spec(spec, problem)
     return _memoized(problem, m, gpu, spec)

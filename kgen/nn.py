@@ -18,11 +18,12 @@ ASSIGN = "assign_to_params_buffers"  # how load_state_dict(assign=True) reaches 
 
 
 class _Product(NamedTuple):
-    """A weight, with the types of the input and output that it is run with."""
+    """A weight, with the types of the input and output that it is run with, and any gate."""
 
     weight: Weight
     dtype: torch.dtype
     out_dtype: torch.dtype
+    activation: str | None = None
 
 
 class Linear(torch.nn.Module):

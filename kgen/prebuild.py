@@ -6,7 +6,7 @@ import argparse
 import os
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -15,10 +15,11 @@ from kgen.commands import exit_status
 from kgen.commands.model_config import ModelConfig, Packed, Shapes
 from kgen.common.sizes import MAX_M, checked_size
 from kgen.errors import ArgumentError
-from kgen.formats.spelling import parse_format, parse_shape
+from kgen.formats.spelling import Shape, parse_format, parse_shape
 from kgen.jit import jobs, probe
 from kgen.jit.program import ARCHITECTURES, arch_for, checked_arch
 from kgen.kernels import manifest
+from kgen.kernels.epilogues import ACTIVATIONS, MODEL_ACTIVATIONS, gated
 from kgen.kernels.manifest import Need
 from kgen.kernels.problem import Problem
 from kgen.kernels.prologues import GatherSpec
@@ -35,6 +36,7 @@ def _parser() -> argparse.ArgumentParser:
 
     repeatable("--scheme", "SCHEME", "such as w4a4, or w4a16:group_size=64,symmetric=true")
     repeatable("--shape", "NxK", "a weight's output and input widths; ExNxK for experts")
+    repeatable("--activation", "NAME", f"each --shape of even N is also a gate's: {', '.join(ACTIVATIONS)}")
     repeatable("--model", "PATH", "a Hugging Face model's folder, or its config.json")
     parser.add_argument("--tp", type=int, metavar="RANKS", help="shard the model for tensor parallelism")
     repeatable("--manifest", "FILE", "what a run with KGEN_RECORD=FILE used")
@@ -56,6 +58,8 @@ def _check_combination(args: argparse.Namespace) -> None:
         raise ArgumentError("--tp needs --model: a --shape or a manifest is already one rank's")
     if (args.scheme or args.dtype) and not (args.shape or args.model):
         raise ArgumentError("--scheme and --dtype need --shape or --model: a manifest names its own")
+    if args.activation and not any(parse_shape(shape)[-2] % 2 == 0 for shape in args.shape):
+        raise ArgumentError("--activation needs a --shape of even N: a model or a manifest names its own")
     if args.shape and not (args.scheme or args.model):
         raise ArgumentError("--shape needs --scheme")
 
@@ -64,29 +68,46 @@ def _problems(args: argparse.Namespace, archs: Sequence[str]) -> Iterator[Need]:
     formats, shapes = list(map(parse_format, args.scheme)), list(map(parse_shape, args.shape))
     tp = 1 if args.tp is None else checked_size("--tp", args.tp, 1, 1 << 16)
     models = [ModelConfig.read(Path(os.path.expanduser(path))) for path in args.model]
+    named_gates = {shape: args.activation for shape in shapes if shape[-2] % 2 == 0}
 
     def in_each_format(shapes: Shapes) -> list[Packed]:
         return [Packed(format, shape, shape[-1]) for format, shape in product(formats, shapes)]
 
-    def of_weights(weights: list[Packed], usual_dtype: str, row_parallel: Shapes) -> Iterator[Need]:
+    def of_weights(
+        weights: list[Packed], usual_dtype: str, row_parallel: Shapes, gates: Mapping[Shape, Sequence[str]]
+    ) -> Iterator[Need]:
         for arch, weight, dtype in product(archs, weights, args.dtype or [usual_dtype]):
             *others, k = weight.shape
             yield (problem := Problem.of_shape(weight.format, (*others, weight.gemm_k), arch, dtype.lower()))
             if weight.shape in row_parallel:  # whose ranks' products are summed in float32
                 yield replace(problem, out_dtype="f32")
+            for activation in (*gates.get(weight.shape, ()), *named_gates.get(weight.shape, ())):
+                yield replace(problem, epilogue=gated(activation))
             if weight.gemm_k != k:
                 yield GatherSpec(arch, k)
 
     if not models:
-        yield from of_weights(in_each_format(shapes), "bfloat16", [])
+        yield from _with_likely_gates([*of_weights(in_each_format(shapes), "bfloat16", [], {})])
     for model in models:  # beside a model, a shape is one more of its problems
         weights = in_each_format(model.shapes(tp) + shapes) if formats else model.weights(tp, shapes)
-        yield from of_weights(weights, model.dtype, model.row_parallel_shapes(tp) if args.tp else [])
+        gates = dict.fromkeys(model.gated_shapes(tp), model.activations)
+        yield from of_weights(weights, model.dtype, model.row_parallel_shapes(tp) if args.tp else [], gates)
+
+
+def _with_likely_gates(needs: list[Need]) -> list[Need]:
+    """A model gates the first layer of an MLP. A list that names no gate may be older than that."""
+    problems = [need for need in needs if isinstance(need, Problem) and not need.weights.borrowed]
+    if any(problem.gated for problem in problems):
+        return needs
+    downs = {(problem.experts, problem.n, 2 * problem.k) for problem in problems}
+    gates = [problem for problem in problems if (problem.experts, problem.k, problem.n) in downs]
+    return needs + [replace(each, epilogue=gated(name)) for each, name in product(gates, MODEL_ACTIVATIONS)]
 
 
 def _needs(args: argparse.Namespace, machine: probe.Machine) -> list[Need]:
     archs = [checked_arch(arch.strip().lower()) for arch in args.arch]
-    needs = [need for path in args.manifest for need in manifest.read(Path(os.path.expanduser(path)), archs)]
+    manifests = [manifest.read(Path(os.path.expanduser(path)), archs) for path in args.manifest]
+    needs = [need for listed in manifests for need in _with_likely_gates(listed)]
     if args.shape or args.model:
         archs = archs or sorted({arch_for(card.major, card.minor) for card in machine.cards})
         if not archs:

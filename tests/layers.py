@@ -98,3 +98,8 @@ def integers(least, end, *shape, device="cpu", seed=0):
     """int8 if any can be negative, and otherwise uint8."""
     dtype, generator = torch.int8 if least < 0 else torch.uint8, torch.Generator(device).manual_seed(seed)
     return torch.randint(least, end, shape, generator=generator, device=device, dtype=dtype)
+
+
+def same_activation(a, b):
+    values = torch.equal(a.values.view(torch.uint8), b.values.view(torch.uint8))
+    return values and torch.equal(a.scales, b.scales) and (a.dtype, a._input_key) == (b.dtype, b._input_key)

@@ -19,6 +19,7 @@ from kgen.formats import Format, weight_format
 from kgen.formats.grouping import cut_counts, fitting_format, gathered_width, needs_padding
 from kgen.formats.parts import ALL_ROWS
 from kgen.formats.spelling import Shape
+from kgen.kernels.epilogues import MODEL_ACTIVATIONS
 
 Config = Mapping[str, Any]
 Shapes = list[Shape]
@@ -73,6 +74,23 @@ class ModelConfig:
         """Those of `shapes` that a RowParallelLinear can hold, which takes no experts."""
         *_, cut_along_k = self._projections(tp)
         return [shape for shape in cut_along_k if len(shape) == 2]
+
+    def gated_shapes(self, tp: int) -> Shapes:
+        """Those of `shapes` that are a gate and an up projection."""
+        _, (_, *gated), _ = self._projections(tp)
+        return gated
+
+    @property
+    def activations(self) -> Sequence[str]:
+        """Those that its gates may have. Configs name GELU's two forms loosely."""
+        named = [self.fields[name] for name in ("hidden_act", "hidden_activation") if self.fields.get(name)]
+        if named and all(name in ("silu", "swish") for name in named):
+            return ["silu"]
+        return (
+            ["gelu", "gelu_tanh"]
+            if named and all("gelu" in str(name) for name in named)
+            else MODEL_ACTIVATIONS
+        )
 
     def weights(self, tp: int = 1, more_shapes: Sequence[Shape] = ()) -> list[Packed]:
         """Whatever the checkpoint's layers become once they are loaded, fused and sharded."""

@@ -49,6 +49,11 @@ _GATES: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
     "clamped_swiglu": _clamped_swiglu,
 }
 ACTIVATIONS = tuple(_GATES)
+MODEL_ACTIVATIONS = (
+    "silu",
+    "gelu",
+    "gelu_tanh",
+)  # those that change only the gate, as a model's `act_fn` does
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from kgen.errors import ArgumentError, CompileError, KgenError
 from kgen.formats import Format
 from kgen.formats.spelling import parse_format, spell_format
 from kgen.jit.program import checked_arch
+from kgen.kernels.combine import CombineSpec
 from kgen.kernels.compat import HELPERS
 from kgen.kernels.mainloops import Spec, parse_tiling
 from kgen.kernels.problem import Problem
@@ -28,7 +29,7 @@ VERSION = 1
 # A problem, for all of its kernels; one GEMM that its caller chose; or one kernel that is not a GEMM.
 Need = Problem | Renderable
 
-_KINDS: dict[str, Any] = {Path(kind.template).stem: kind for kind in (*PROLOGUES, *HELPERS)}
+_KINDS: dict[str, Any] = {Path(kind.template).stem: kind for kind in (*PROLOGUES, CombineSpec, *HELPERS)}
 
 
 def line_of(need: Need) -> str:

@@ -1,4 +1,4 @@
-"""The parameters that every GEMM takes."""
+"""The parameters that every GEMM takes, and those that several other kernels share."""
 
 from __future__ import annotations
 
@@ -40,6 +40,32 @@ GEMM_PARAMS = Struct(
     Field("const int*", "routes", "the schedule's"),
     Field("int", "m"),
     Field("int", "short_tokens", "the height of the tokens' short box"),
+    Field("int", "top_k", "the rows that each token gives, where routes are a router's choices"),
+    Field("bool", "wide_routes", "which may be int64"),
     Field("bool", "late_trigger", "the next kernel may start only once this one is past its PDL wait"),
     alignment=64,
+)
+
+NORM = Struct(
+    "Norm",
+    Field("const u8*", "gain"),
+    Field("const u8*", "residual", "or null"),
+    Field("i64", "residual_pitch"),
+    Field("u8*", "sum", "of x and the residual. Rows are padded to 8 values"),
+    Field("float", "eps"),
+    Field("int", "gain_type"),
+)
+
+MOVE = Struct(
+    "Move",
+    Field("const u8*", "x"),
+    Field("i64", "x_pitch"),
+    Field("Chunk*", "out"),
+    Field("const u32*", "scales"),
+    Field("i64", "token_stride"),
+    Field("i64", "word_stride"),
+    Field("u32*", "out_scales", "[words][out_stride]"),
+    Field("int", "out_stride"),
+    Field("int", "tokens"),
+    Field("int", "words"),
 )

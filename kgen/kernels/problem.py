@@ -14,8 +14,10 @@ from kgen.formats.weights.borrowed import laid_out
 from kgen.jit.program import capability, checked_arch
 from kgen.kernels.epilogues import IDENTITY, Epilogue, epilogue_of
 
-# How a launch says which tokens meet which expert: see templates/schedules. The drop-ins use the last two.
-ROUTINGS = ("offsets", "counts", "indices")
+# How a launch says which tokens meet which expert: see templates/schedules.
+OWN_ROUTINGS = ("offsets", "choices")
+DROP_IN_ROUTINGS = ("counts", "indices")
+ROUTINGS = (*OWN_ROUTINGS, *DROP_IN_ROUTINGS)
 INDEXED_TOKENS = 128  # under "indices", the expert changes only at multiples of this
 
 LAYOUT_FIELDS = ("storage", "part_starts", "scale_rows", "exact")
@@ -116,6 +118,10 @@ class Problem:
     def out_n(self) -> int:
         return self.epilogue.out_channels(self.n)
 
+    @property
+    def gated(self) -> bool:
+        return self.epilogue.parts > 1
+
     # The schedule.
 
     @cached_property
@@ -126,6 +132,11 @@ class Problem:
     def ragged(self) -> bool:
         """Whether each expert's tokens start a tile of their own."""
         return self.schedule in ("offsets", "counts")
+
+    @property
+    def tile_tokens_divide(self) -> int:
+        """What a tile's tokens must divide so as not to straddle two experts, or 0."""
+        return {"choices": 1, "indices": INDEXED_TOKENS}.get(self.schedule, 0)
 
     @cached_property
     def schedule_bytes(self) -> int:

@@ -9,13 +9,21 @@ from statistics import NormalDist
 from kgen.common.sizes import ceil_div
 from kgen.kernels.problem import Problem
 
+MOST_UNSORTED = 32
+
 
 def busiest(problem: Problem, m: int) -> int:
     """The tokens that few experts exceed."""
     if not problem.ragged:
-        return m
+        return 1 if problem.schedule == "choices" else m
     mean = m / problem.experts
     return min(m, math.ceil(mean + 2.5 * math.sqrt(mean)))
+
+
+def sorts(experts: int, tokens: int, top_k: int) -> bool:
+    """Whether to put rows in expert order. Few choices seldom share an expert, and are not worth it."""
+    choices = tokens * top_k
+    return choices > MOST_UNSORTED or (tokens > 1 and 4 * choices > experts)
 
 
 def weights_read(problem: Problem, m: int) -> float:

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from kgen.common.sizes import MAX_M
 from kgen.kernels.mainloops import MAINLOOPS, Spec
 from kgen.kernels.problem import Problem
+from kgen.kernels.routing import MOST_UNSORTED
 
 # The token counts for which a problem's kernels are chosen. Any other M runs on a neighbour's.
 M_BUCKETS = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 4096)
@@ -19,6 +20,8 @@ _EXPERT_BUCKETS = (1, 4, 8, 16, 32, 64, 128, 256, 1024)  # tokens for each exper
 def m_buckets(layer: Problem) -> tuple[int, ...]:
     if not layer.experts:
         return M_BUCKETS
+    if layer.schedule == "choices":
+        return 2, 8, MOST_UNSORTED
     return tuple(sorted({8, *(min(tokens * layer.experts, MAX_M) for tokens in _EXPERT_BUCKETS)}))
 
 

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from kgen.common.sizes import FLOAT_BYTES
+from kgen.kernels.combine import CombineSpec
 from kgen.kernels.mainloops import Spec
 from kgen.kernels.problem import Problem
-from kgen.kernels.prologues import GatherSpec, PickSpec, gatherer_of, prologues_of
+from kgen.kernels.prologues import GatherSpec, NormSpec, PickSpec, SortSpec, gatherer_of, prologues_of
 
 
 class Input(NamedTuple):
@@ -16,7 +17,8 @@ class Input(NamedTuple):
 
     floats: bool  # or else as an Activation
     gathered_from: int = 0  # their K, if the weight's columns are in another order
-    picked: bool = False  # whether `rows` says which token each row takes
+    picked: bool = False  # whether the tokens are copied into expert order,
+    sorted: bool = False  # which a router's choices give, or else the caller's `rows`
 
 
 def steps(spec: Spec, input: Input) -> list[Any]:
@@ -30,7 +32,8 @@ def steps(spec: Spec, input: Input) -> list[Any]:
     if input.picked:
         floats = input.floats and not quantizes
         row_bytes = problem.k * FLOAT_BYTES[problem.dtype] if floats else problem.activations.width(problem.k)
-        kernels.append(PickSpec(problem.arch, row_bytes))
+        where = problem.arch, row_bytes
+        kernels.append(SortSpec(*where, problem.experts) if input.sorted else PickSpec(*where))
     for later in () if spec.takes_last_prologue else prologues[1:]:
         joined = kernels[-1].absorbing(later) if kernels else None
         kernels = [*kernels[:-1], joined] if joined else [*kernels, later]
@@ -43,17 +46,33 @@ def inputs(spec: Spec) -> Iterator[Input]:
     if problem.weights.borrowed:  # a drop-in's tokens always arrive as operands or as an Activation
         yield Input(floats=not problem.activations.quantized)
         return
-    for picked in (False, True)[: 1 + bool(problem.experts)]:
+    orders = [(False, False)]
+    if problem.schedule == "offsets":
+        orders += [(True, False), *[(True, True)] * problem.gated]
+    for order in orders:
         if gatherer_of(problem):
-            yield Input(True, problem.k, picked)
-        yield Input(True, 0, picked)
+            yield Input(True, problem.k, *order)
+        yield Input(True, 0, *order)
         if problem.activations.quantized and not spec.takes_floats:
-            yield Input(False, 0, picked)
+            yield Input(False, 0, *order)
+
+
+def norm_for(problem: Problem) -> Any:
+    """One kernel from floats to this problem's Activation, through RMSNorm, if there is one."""
+    prologues = prologues_of(problem)
+    return NormSpec(problem.arch, problem.k, problem.dtype).absorbing(prologues[0]) if prologues else None
+
+
+def _companions(problem: Problem) -> Iterator[Any]:
+    """What `quantize_activation`, `rms_norm` and `moe` launch beside a GEMM's own steps."""
+    yield from prologues_of(problem)[:1]
+    yield from filter(None, [NormSpec(problem.arch, problem.k, problem.dtype), norm_for(problem)])
+    if problem.experts and not problem.gated:
+        yield CombineSpec(problem.arch, problem.n, problem.out_dtype)
 
 
 def kernels_of(spec: Spec) -> list[Any]:
-    """All that can run with this GEMM, and the kernel behind `quantize_activation`."""
-    quantizer = [] if spec.problem.weights.borrowed else prologues_of(spec.problem)[:1]
-    return list(
-        dict.fromkeys([*quantizer, *(kernel for each in inputs(spec) for kernel in steps(spec, each))])
-    )
+    """All that can run with this GEMM."""
+    companions = () if spec.problem.weights.borrowed else _companions(spec.problem)
+    own = (kernel for each in inputs(spec) for kernel in steps(spec, each))
+    return list(dict.fromkeys([*companions, *own]))

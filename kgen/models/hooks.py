@@ -25,3 +25,11 @@ def recorders(module: torch.nn.Module) -> list[Callable[..., Any]]:
     return [
         hook for hook in hooks if getattr(hook, "__module__", "") == "transformers.utils.output_capturing"
     ]
+
+
+def is_watched(module: torch.nn.Module) -> bool:
+    """Whether anything but its class would notice a call of it. Quick enough for every call."""
+    everywhere = torch.nn.modules.module
+    if everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks:
+        return True
+    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__)

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from typing import cast
+
 import torch
 
-from kgen.nn import Linear
+from kgen.nn import Linear, autocast
+from kgen.ops.norm import rms_norm
+from kgen.ops.operators import wants_gradient
 from kgen.weight import Weight
 
 
@@ -15,4 +19,8 @@ class NormedLinear(Linear):
         self.rms_norm.weight = torch.nn.Parameter(gains, requires_grad=False)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
-        return super().forward(self.rms_norm(x))
+        norm = self.rms_norm
+        quantize_for = None if wants_gradient(x, norm.weight) else self.weight  # an Activation has no history
+        return super().forward(
+            rms_norm(autocast(x), norm.weight, cast(float, norm.eps), quantize_for=quantize_for)
+        )

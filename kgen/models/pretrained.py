@@ -23,7 +23,6 @@ from kgen.models import expert_files, skeleton, swap
 from kgen.models.experts import Experts, is_float_experts
 from kgen.models.files import TensorFiles, model_folder
 from kgen.models.float32 import Float32Linear, kept_in_float32
-from kgen.models.fusion import join_siblings
 from kgen.models.normed import NormedLinear
 from kgen.models.saved_reader import NORM_EPS, SavedReader
 from kgen.nn import Linear
@@ -104,7 +103,7 @@ def from_pretrained(
                 "to quantize them, remove that config and pass format="
             )
         if fuse:
-            join_siblings(model)
+            swap.fuse_layers(model)
         return model
 
 

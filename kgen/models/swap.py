@@ -16,6 +16,8 @@ from kgen.models import hooks
 from kgen.models.experts import Experts, is_float_experts
 from kgen.models.float32 import kept_in_float32
 from kgen.models.fusion import join_siblings
+from kgen.models.gates import fuse_gates
+from kgen.models.norms import fuse_norms
 from kgen.models.saving import mark_saves
 from kgen.nn import Linear
 from kgen.ops.quantize import quantize
@@ -41,8 +43,9 @@ def quantize_model(
     """Swaps the model's linear layers and experts for kgen's, one at a time and in place, and returns it.
 
     `skip` holds names or glob patterns of modules to leave alone, with all that is in them. A language
-    model's output layer stays too, unless `head` is set. `fuse` gives q, k and v one launch, and gate and up
-    another. With `device`, each layer is quantized there, and the rest of the model follows.
+    model's output layer stays too, unless `head` is set. `fuse` gives one launch to q, k and v, to an MLP's
+    gate and up with their activation, and to each RMSNorm. With `device`, each layer is quantized there, and
+    the rest of the model follows.
     """
     if not isinstance(model, torch.nn.Module):
         raise ArgumentTypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
@@ -63,8 +66,14 @@ def quantize_model(
             install(model, name, layer)
         mark_as_quantized(model)  # as soon as it is true, since the next layer may be refused
     if fuse:
-        join_siblings(model)
+        fuse_layers(model)
     return model if target is None else model.to(target)
+
+
+def fuse_layers(model: torch.nn.Module) -> None:
+    join_siblings(model)
+    fuse_gates(model)
+    fuse_norms(model)
 
 
 def is_float_linear(module: torch.nn.Module) -> bool:

@@ -6,7 +6,7 @@ float64, which holds every integer product exactly. Callers check the arguments.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import torch
@@ -52,6 +52,7 @@ def grouped_linear(
     bias: torch.Tensor | None,
     rows: torch.Tensor | None,
     out: torch.Tensor,
+    epilogue: Epilogue = IDENTITY,
 ) -> None:
     """Writes the rows that `offsets` gives to an expert. A row that names no token is one of zeros."""
     bounds = offsets.clamp(0, len(out)).tolist()
@@ -59,7 +60,45 @@ def grouped_linear(
         if first < end:
             own = torch.arange(first, end, device=out.device) if rows is None else rows[first:end]
             own_bias = None if bias is None else bias[index]
-            out[first:end] = linear(_picked(x, own), expert(index), own_bias, out.dtype)
+            out[first:end] = linear(_picked(x, own), expert(index), own_bias, out.dtype, epilogue)
+
+
+def rms_norm(
+    x: torch.Tensor, gain: torch.Tensor, eps: float, residual: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """The sum is rounded to x's type, as the next layer will see it. The result is rounded once."""
+    total = None if residual is None else x.detach() + residual.detach()
+    wide = (x.detach() if total is None else total).double()
+    return (wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt() * gain.detach()).to(x.dtype), total
+
+
+def moe(
+    x: torch.Tensor | Activation,
+    gate_up: Callable[[int], PlainWeight],
+    down: Callable[[int], PlainWeight],
+    count: int,
+    experts: torch.Tensor,
+    weights: torch.Tensor,
+    epilogue: Epilogue,
+    biases: Sequence[torch.Tensor | None],
+) -> torch.Tensor:
+    """Each of the two products is rounded to x's type. Their weighted sum is rounded once."""
+    *leading, top_k = experts.shape
+    choices, weights, n = experts.flatten(), weights.detach().flatten().double(), len(down(0).codes)
+    y = weights.new_zeros((len(choices) // top_k, n))
+    for expert in choices[(choices >= 0) & (choices < count)].unique().tolist():
+        own = (choices == expert).nonzero()[:, 0]
+        first_bias, second_bias = (None if bias is None else bias[expert] for bias in biases)
+        gated = linear(_picked(_flat(x), own // top_k), gate_up(expert), first_bias, None, epilogue)
+        y.index_add_(0, own // top_k, linear(gated, down(expert), second_bias) * weights[own, None])
+    return y.to(x.dtype).view(*leading, n)
+
+
+def _flat(x: torch.Tensor | Activation) -> torch.Tensor | Activation:
+    if isinstance(x, torch.Tensor):
+        return x.reshape(-1, x.shape[-1])
+    values = x.values.reshape(-1, x.values.shape[-1])
+    return Activation(values, x.scales.reshape(-1, *x.scales.shape[x.values.dim() - 1 :]), x.format, x.dtype)
 
 
 def _picked(x: torch.Tensor | Activation, rows: torch.Tensor) -> torch.Tensor | Activation:

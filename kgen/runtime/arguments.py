@@ -13,7 +13,7 @@ from kgen.kernels.params import BF16, F16, F32, NOTHING, STRIDED, UE8M0, WEIGHTS
 
 TORCH_TYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 
-_STRIDED_TYPES = {torch.float32: F32, torch.bfloat16: BF16, torch.float16: F16, torch.int32: UE8M0}
+STRIDED_TYPE_OF = {torch.float32: F32, torch.bfloat16: BF16, torch.float16: F16, torch.int32: UE8M0}
 _MAX_STRIDE = (1 << 31) - 1
 
 
@@ -30,7 +30,7 @@ def strided(tensor: torch.Tensor | None, by_expert: bool = False) -> bytes:
         stride = group_stride = 0
     if (stride | group_stride | expert_stride) * size > _MAX_STRIDE:
         raise ArgumentError(f"scales and biases must have strides below 2 GiB; got {list(tensor.stride())}")
-    kind = _STRIDED_TYPES[tensor.dtype]
+    kind = STRIDED_TYPE_OF[tensor.dtype]
     return STRIDED.pack(tensor.data_ptr(), stride * size, group_stride * size, kind, expert_stride * size)
 
 

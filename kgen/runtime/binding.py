@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
+from functools import partial
 from math import prod
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -14,10 +15,11 @@ from kgen.common.sizes import MAX_M, float_name
 from kgen.errors import ArgumentError, ArgumentTypeError
 from kgen.formats import weight_format
 from kgen.jit.driver import Gpu
+from kgen.kernels.epilogues import IDENTITY, Epilogue
 from kgen.kernels.mainloops import Spec
 from kgen.kernels.problem import Problem
 from kgen.kernels.prologues import prologues_of
-from kgen.kernels.steps import Input
+from kgen.kernels.steps import Input, norm_for
 from kgen.quant import reference
 from kgen.runtime import arguments, call
 from kgen.runtime.devices import CARDS
@@ -31,37 +33,41 @@ Tensor = torch.Tensor
 Choose = Callable[[Gpu, bool], Spec]  # the GEMM for a card, given whether it may quantize its own tokens
 
 
-def bound(w: Weight) -> Binding:
+class Rows(NamedTuple):
+    """How a stack's rows come from its tokens, where they are not the tokens themselves."""
+
+    m: int
+    routing: str = "offsets"
+    picked: bool = True  # as in Input
+    sorted: bool = False
+
+
+def bound(w: Weight, epilogue: Epilogue = IDENTITY) -> Binding:
     if not isinstance(w, Weight):
         raise ArgumentTypeError(f"w must be a kgen.Weight; got {type(w).__name__}")
     card = CARDS[w._device]
     gpu = None if card is None else card.current()
-    binding: Binding | None = w._bindings.get(gpu)
+    binding: Binding | None = w._bindings.get(key := gpu if epilogue is IDENTITY else (gpu, epilogue))
     if binding is None:
-        binding = w._bindings[gpu] = (ExpertBinding if w._experts else Binding)(w, gpu)
+        binding = w._bindings[key] = (ExpertBinding if w._experts else Binding)(w, gpu, epilogue)
     return binding
 
 
 class Binding:
     """Holds what is the same from call to call. It must not refer to its Weight, which refers to it."""
 
-    def __init__(self, w: Weight, gpu: Gpu | None) -> None:
-        self.gpu = gpu
+    def __init__(self, w: Weight, gpu: Gpu | None, epilogue: Epilogue) -> None:
+        self.gpu, self._epilogue, self._out_n = gpu, epilogue, epilogue.out_channels(w._n)
         self.checked_for: Problem | None = None  # that of the last Kernel that accepted this weight
-        self._weights, self._n, self._k, self._experts, self._device = (
-            w._weights,
-            w._n,
-            w._k,
-            w._experts,
-            w._device,
-        )
+        self._weights, self._device = w._weights, w._device
+        self._n, self._k, self._gemm_k, self._experts = w._n, w._k, w._gemm_k, w._experts
         tensors, activations = w._tensors, w._weights.activations
-        self.gemm_k = len(tensors["columns"]) if "columns" in tensors else w._k
         self._gathered_from = w._k if "columns" in tensors else 0
         self._gemm_may_quantize = not activations.is_static(tensors)
         self._dtypes = tuple(arguments.TORCH_TYPES[name] for name in activations.float_types)
         self._runs: dict[Hashable, call.Run] = {}  # for kinds of call whose shapes have passed every check
         self._quantizers: dict[torch.dtype, LonePrologue] = {}
+        self._norms: dict[torch.dtype, LonePrologue | None] = {}
         if gpu:
             given = w._weights.arguments(tensors) | activations.arguments(tensors, w._k)
             given |= {"columns": tensors.get("columns", 0), "by_expert": bool(w._experts)}
@@ -91,13 +97,15 @@ class Binding:
             bias = checked_tensor("bias", bias, FLOATS, (self._n,), self._device)
         shape = values.shape
         if out is not None:
-            out_dtype = self._checked_out(out, out_dtype, (*shape[:-1], self._n))
+            out_dtype = self._checked_out(out, out_dtype, (*shape[:-1], self._out_n))
         kind = shape, dtype, scales is None, out_dtype, choose, None
         if (run := self._runs.get(kind)) is None:
             if scales is None:
                 self._check_floats(values)
             if self.gpu is None:
-                y = reference.linear(values if scales is None else x, w._plain(), bias, out_dtype)
+                y = reference.linear(
+                    values if scales is None else x, w._plain(), bias, out_dtype, self._epilogue
+                )
                 return y if out is None else out.copy_(y)
             run = self._new_run(self.gpu, values.dtype, *kind)
         return run(self._arguments, values, scales, bias, out)
@@ -115,6 +123,14 @@ class Binding:
             values, scales = quantize(x, self._arguments.named)
         return Activation._made(values, scales, w._format, x.dtype, w._input_key)
 
+    def norm_quantizer(self, gpu: Gpu, dtype: torch.dtype) -> tuple[LonePrologue | None, Mapping[str, Any]]:
+        """The kernel that normalizes floats and quantizes them, if one can do both, and its arguments."""
+        if dtype not in self._norms:
+            problem = Problem(self._weights, 1, self._k, gpu.arch, float_name("x", dtype))
+            spec = norm_for(problem)
+            self._norms[dtype] = spec and lone(gpu, spec, problem)
+        return self._norms[dtype], self._arguments.named
+
     def _new_run(
         self,
         gpu: Gpu,
@@ -124,20 +140,22 @@ class Binding:
         floats: bool,
         out_dtype: torch.dtype | None,
         choose: Choose | None,
-        picked_rows: int | None,
+        rows: Rows | None,
     ) -> call.Run:
         names = float_name("x", dtype), float_name("out_dtype", out_dtype or dtype)
-        problem = Problem(self._weights, self._n, self.gemm_k, gpu.arch, *names, self._experts)
-        if m := picked_rows or prod(shape[:-1]):
+        count, routing, *order = rows or Rows(0, picked=False)
+        sizes = self._n, self._gemm_k
+        problem = Problem(self._weights, *sizes, gpu.arch, *names, self._experts, routing, self._epilogue)
+        if m := count or prod(shape[:-1]):
             may_quantize = floats and self._gemm_may_quantize
             spec = choose(gpu, may_quantize) if choose else call.chosen(gpu, problem, m, may_quantize)
-            steps = call.loaded(gpu, spec, Input(floats, self._gathered_from, bool(picked_rows)))
-            run = steps.for_shape(shape, value_dtype, picked_rows or 0)
+            steps = call.loaded(gpu, spec, Input(floats, self._gathered_from, *order))
+            run = steps.for_shape(shape, value_dtype, count)
         else:
-            run = call.empty_run(problem, (*shape[:-1], self._n))
+            run = call.empty_run(problem, (*shape[:-1], self._out_n))
         if len(self._runs) >= _MOST_RUNS:
             self._runs.clear()
-        return self._runs.setdefault((shape, dtype, floats, out_dtype, choose, picked_rows), run)
+        return self._runs.setdefault((shape, dtype, floats, out_dtype, choose, rows), run)
 
     def _new_quantizer(self, gpu: Gpu, dtype: torch.dtype) -> LonePrologue:
         problem = Problem(self._weights, 1, self._k, gpu.arch, float_name("x", dtype))
@@ -185,13 +203,7 @@ class ExpertBinding(Binding):
         out_dtype: torch.dtype | None,
         choose: Choose | None = None,
     ) -> Tensor:
-        if isinstance(x, Activation):
-            self._check_activation(x, w)
-            values, scales, dtype = x._values, x._scales, x._dtype
-        else:
-            values, scales = checked_tensor("x", x, self._dtypes, None, self._device), None
-            self._check_floats(values)
-            dtype = values.dtype
+        values, scales, dtype = self.checked_tokens(x, w)
         if len(shape := values.shape) != 2:
             checked_matrix("x", values, [values.dtype], "tokens, K")
         offsets = checked_tensor("offsets", offsets, _INT32, (self._experts + 1,), self._device)
@@ -205,12 +217,36 @@ class ExpertBinding(Binding):
         if bias is not None:
             bias = checked_tensor("bias", bias, FLOATS, (self._experts, self._n), self._device)
         if out is not None:
-            out_dtype = self._checked_out(out, out_dtype, (m, self._n))
+            out_dtype = self._checked_out(out, out_dtype, (m, self._out_n))
         if self.gpu is None or m == 0:
-            y = values.new_zeros((m, self._n), dtype=out_dtype or dtype) if out is None else out.clone()
+            y = values.new_zeros((m, self._out_n), dtype=out_dtype or dtype) if out is None else out.clone()
             if m:
-                reference.grouped_linear(values if scales is None else x, w._plain, offsets, bias, rows, y)
+                tokens = values if scales is None else x
+                reference.grouped_linear(tokens, w._plain, offsets, bias, rows, y, self._epilogue)
             return y if out is None else out.copy_(y)
-        kind = shape, dtype, scales is None, out_dtype, choose, None if rows is None else m
+        kind = shape, dtype, scales is None, out_dtype, choose, None if rows is None else Rows(m)
         run = self._runs.get(kind) or self._new_run(self.gpu, values.dtype, *kind)
-        return run(self._arguments, values, scales, bias, out, offsets.contiguous(), rows)
+        given = None if rows is None else {"rows": rows.data_ptr()}
+        return run(self._arguments, values, scales, bias, out, offsets.contiguous(), given)
+
+    def checked_tokens(self, x: Tensor | Activation, w: Weight) -> tuple[Tensor, Tensor | None, torch.dtype]:
+        """Their values, any scales, and their float type."""
+        if isinstance(x, Activation):
+            self._check_activation(x, w)
+            return x._values, x._scales, x._dtype
+        values = checked_tensor("x", x, self._dtypes, None, self._device)
+        self._check_floats(values)
+        return values, None, values.dtype
+
+    def loaded_run(
+        self,
+        gpu: Gpu,
+        shape: Any,
+        value_dtype: torch.dtype,
+        dtype: torch.dtype,
+        floats: bool,
+        rows: Rows | None,
+    ) -> call.Run:
+        """For checked tokens. It takes all of a Run's arguments but the weights."""
+        kind = shape, dtype, floats, None, None, rows
+        return partial(self._runs.get(kind) or self._new_run(gpu, value_dtype, *kind), self._arguments)

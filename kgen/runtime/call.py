@@ -29,7 +29,8 @@ _MAX_BLOCKS = (1 << 31) - 1
 _LINE = 128  # TMA reads operands fastest from a multiple of this
 
 Tensor = torch.Tensor
-# From weights, x, its scales, a bias and `out`, and for experts int32 routes and rows, to the output.
+# From weights, x, its scales, a bias and `out`, and for experts routes and any further named
+# arguments of the prologues, to the output.
 Run = Callable[..., Tensor]
 
 
@@ -45,7 +46,10 @@ class Call:
         self._launches = [loaded_kernel(gpu, prologue) for prologue in self._prologues]
 
     def for_shape(self, shape: tuple[int, ...], dtype: torch.dtype, picked_rows: int = 0) -> Run:
-        """For an x of this shape, with at least one token. Rows that `routes` omits stay as they are."""
+        """For an x of this shape, with at least one token. Rows that `routes` omits stay as they are.
+
+        The output has a row for each token, unless `picked_rows` says how many a routing makes of them.
+        """
         gpu, spec, problem = self._gpu, self._spec, self._spec.problem
         *leading, width = shape
         tokens, n = prod(leading), problem.out_n
@@ -53,18 +57,12 @@ class Call:
         blocks = spec.grid(m, gpu.sm_count)
         if blocks > _MAX_BLOCKS:
             raise ArgumentError(f"m must fit {_MAX_BLOCKS} tiles of {spec.name}; got {m}")
-        late, (short_tokens, maps) = (
-            spec.late_trigger(blocks, gpu.sm_count),
-            spec.tensor_maps(gpu.tensor_map, m),
-        )
+        late, top_k = spec.late_trigger(blocks, gpu.sm_count), m // tokens
+        short_tokens, maps = spec.tensor_maps(gpu.tensor_map, m)
         prologues, scratch_bytes = self._placed(tokens, m)
         scratch_size, dense_pitch = ceil_div(scratch_bytes, dtype.itemsize), width * dtype.itemsize
-        gemm, pack, alignment, grouped = (
-            self._gemm,
-            GEMM_PARAMS.pack,
-            spec.out_alignment,
-            problem.tokens_grouped,
-        )
+        gemm, pack = self._gemm, GEMM_PARAMS.pack
+        alignment, grouped = spec.out_alignment, problem.tokens_grouped
         # PyTorch takes a microsecond longer over a tuple of sizes, and again over a dtype.
         out_dtype = None if TORCH_TYPES[problem.out_dtype] is dtype else TORCH_TYPES[problem.out_dtype]
 
@@ -75,7 +73,7 @@ class Call:
             bias: Tensor | None,
             out: Any,
             routes: Tensor | None = None,
-            rows: Tensor | None = None,
+            given: dict[str, Any] | None = None,
         ) -> Tensor:
             result, out_pitch = out, None
             if out is not None and not overlaps(out, w, x, scales, bias, routes):
@@ -95,16 +93,15 @@ class Call:
 
             if prologues:  # they share one scratch tensor, since making one costs more than a launch
                 scratch = x.new_empty(scratch_size)
-                start, named = (
-                    scratch.data_ptr(),
-                    w.named if rows is None else {**w.named, "rows": rows.data_ptr()},
-                )
+                start, named = scratch.data_ptr(), w.named if given is None else {**w.named, **given}
                 for step, offset, scales_offset, step_pitch in prologues:
                     token_scales = step(
                         address, pitch, token_scales, start + offset, start + scales_offset, named
                     )
                     address, pitch = start + offset, step_pitch
-            target, routing = result.data_ptr(), 0 if routes is None else routes.data_ptr()
+            target, routing, wide = result.data_ptr(), 0, False
+            if routes is not None:
+                routing, wide = routes.data_ptr(), routes.itemsize == 8
             packed = pack(
                 w.packed,
                 address,
@@ -116,6 +113,8 @@ class Call:
                 routing,
                 m,
                 short_tokens,
+                top_k,
+                wide,
                 late,
             )
             gemm(blocks, 1, maps(w.address, address, pitch, target, out_pitch) + packed if maps else packed)

@@ -17,7 +17,7 @@ from kgen.jit.program import TYPICAL_SMS
 from kgen.kernels import space
 from kgen.kernels.epilogues import IDENTITY
 from kgen.kernels.mainloops import Spec, parse_tiling
-from kgen.kernels.problem import Problem
+from kgen.kernels.problem import OWN_ROUTINGS, Problem
 from kgen.kernels.render import Renderable
 from kgen.kernels.steps import kernels_of
 from kgen.select import picks, tables
@@ -150,8 +150,16 @@ def _dispatch_table(problem: Problem, floats: bool, _tables: tuple[str, ...]) ->
     return DispatchTable(problem, floats)
 
 
+def routed_each_way(problem: Problem) -> list[Problem]:
+    """`moe` meets a Weight's stack under either routing, by the number of tokens."""
+    if problem.schedule not in OWN_ROUTINGS or problem.weights.borrowed:
+        return [problem]
+    return [replace(problem, routing=routing) for routing in OWN_ROUTINGS]
+
+
 def all_kernels(problem: Problem, max_m: int = MAX_M) -> list[Renderable]:
     """Every kernel that the runtime can ask for on this problem, from any kind of input."""
     kinds = (False,) if problem.weights.borrowed else (True, False)
-    specs = [spec for floats in kinds for spec in dispatch_table(problem, floats).up_to(max_m)]
+    known = [dispatch_table(each, floats) for each in routed_each_way(problem) for floats in kinds]
+    specs = [spec for table in known for spec in table.up_to(max_m)]
     return list(dict.fromkeys(kernel for spec in specs for kernel in kernels_of(spec)))

@@ -30,6 +30,8 @@ def programs_of(need: Need, max_m: int = MAX_M) -> list[Program]:
 
 def keep_picks(needs: Iterable[Need], folder: Path) -> None:
     """Spare later processes the ranking that `programs_of` has done."""
-    for problem, floats in product(needs, (False, True)):
-        if isinstance(problem, Problem):
-            dispatch.dispatch_table(problem, floats).keep_picks(folder)
+    problems = [
+        each for need in needs if isinstance(need, Problem) for each in dispatch.routed_each_way(need)
+    ]
+    for problem, floats in product(problems, (False, True)):
+        dispatch.dispatch_table(problem, floats).keep_picks(folder)

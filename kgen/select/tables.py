@@ -131,7 +131,7 @@ class _Winner(NamedTuple):
 
 @cache
 def _winners(paths: tuple[str, ...]) -> dict[tuple[str, int, int], list[_Winner]]:
-    winners = defaultdict(list)
+    winners: dict[tuple[str, int, int], list[_Winner]] = defaultdict(list)
     for key, known in (entry for table in reversed(_tables(paths)) for entry in table.items()):
         if (found := _DENSE_KEY.fullmatch(key)) and found["scheme"] in SCHEMES:
             weights, n, k = weight_format(Format(found["scheme"])), int(found["n"]), int(found["k"])

@@ -65,11 +65,12 @@ class Bench:
         return torch.randn(rows, self.problem.k, device="cuda", dtype=TORCH_TYPES[self.problem.dtype])
 
     def prepare(self, m: int, floats: bool) -> None:
-        x = self._normal(m)
+        problem, x = self.problem, self._normal(m)
         quantized = quantize_activation(x, self._weights[0]) if self.problem.activations.quantized else x
         self._x: torch.Tensor | Activation = x if floats else quantized
-        self._expected = reference.linear(quantized, self._plain) if self._checked else None
-        problem = self.problem
+        self._expected = (
+            reference.linear(quantized, self._plain, epilogue=problem.epilogue) if self._checked else None
+        )
         read = int(weights_read(problem, m) * problem.n * problem.weight_row_bytes)
         wanted = max(_CHAIN, min(ceil_div(_COLD_BYTES, read), _MOST_COPIES))
         self._calls = int(
@@ -83,7 +84,7 @@ class Bench:
 
     def _call(self, spec: Spec, index: int, out: torch.Tensor | None = None) -> torch.Tensor:
         w = self._weights[index % len(self._weights)]
-        binding, pinned = bound(w), _always(spec)
+        binding, pinned = bound(w, self.problem.epilogue), _always(spec)
         if isinstance(binding, ExpertBinding):
             return binding.grouped_linear(self._x, w, self._offsets[index], None, None, out, None, pinned)
         return binding.linear(self._x, w, None, out, None, pinned)
@@ -94,7 +95,8 @@ class Bench:
             return
         y = self._call(spec, 0, torch.full_like(self._expected, torch.nan))
         error, size = (each.float().norm().item() for each in (y - self._expected, self._expected))
-        if not error <= (0 if self.problem.accumulator == "int" else _TOLERANCE * size):
+        exact = self.problem.accumulator == "int" and self.problem.epilogue.exact
+        if not error <= (0 if exact else _TOLERANCE * size):
             raise WrongResultError(f"an error of norm {error:.3g}, in a result of norm {size:.3g}")
 
     def microseconds(self, spec: Spec, samples: int = 3) -> float:

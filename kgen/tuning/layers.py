@@ -12,11 +12,11 @@ from kgen.common.checks import FLOATS
 from kgen.common.sizes import float_name
 from kgen.errors import ArgumentError, ArgumentTypeError, naming_layer
 from kgen.jit.driver import Gpu
+from kgen.kernels.epilogues import epilogue_of
 from kgen.kernels.manifest import Need
 from kgen.kernels.problem import Problem
 from kgen.kernels.prologues import GatherSpec
 from kgen.nn import Linear, _Product
-from kgen.runtime.binding import bound
 from kgen.runtime.devices import gpu_for
 from kgen.weight import Weight
 
@@ -42,10 +42,10 @@ def uses_of(model: torch.nn.Module) -> list[Use]:
     dtypes, uses, elsewhere = _float_types(model), [], set()
     for name, module in model.named_modules():
         with naming_layer(name or None):
-            for w, dtype, out_dtype in _runnable(module, dtypes):
+            for w, dtype, out_dtype, activation in _runnable(module, dtypes):
                 if gpu := gpu_for(w.device):
-                    types = str(dtype), str(out_dtype)
-                    problem = Problem(w._weights, w._n, bound(w).gemm_k, gpu.arch, *types, w._experts)
+                    kind = gpu.arch, str(dtype), str(out_dtype), w._experts
+                    problem = Problem(w._weights, w._n, w._gemm_k, *kind, epilogue=epilogue_of(activation))
                     uses.append(Use(w.device, gpu, problem, w._k, problem.activations.is_static(w._tensors)))
                 else:
                     elsewhere.add(str(w.device))
@@ -88,7 +88,8 @@ def _products(module: torch.nn.Module, dtypes: Sequence[torch.dtype]) -> Iterato
     attributes = vars(module).copy()
     if isinstance(module, Linear):
         attributes.pop("weight", None)
-        yield from module._products(dtypes)
+    if own := getattr(module, "_products", None):  # a layer, or a block that fuses its layers
+        yield from own(dtypes)
     for w in (each for value in attributes.values() for each in _weights_in(value)):
         # kgen.linear casts nothing, so under autocast its input may have either type.
         kind = w.device.type

@@ -32,6 +32,7 @@ class Weight:
         "_device",
         "_experts",
         "_format",
+        "_gemm_k",
         "_input_key",
         "_k",
         "_n",
@@ -56,6 +57,7 @@ class Weight:
         self._experts = len(tensors["codes"]) if tensors["codes"].dim() == 3 else 0
         self._weights, self._tensors = weight_format(format), tensors
         self._device = tensors["codes"].device
+        self._gemm_k = len(tensors["columns"]) if "columns" in tensors else k  # uneven groups are padded
         self._bindings: dict[Any, Any] = {}  # the runtime's caches of addresses
         self._operands = Operands(self)
         storage.await_filling(self._device)

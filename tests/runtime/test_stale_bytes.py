@@ -222,3 +222,26 @@ def test_adopted_storage_waits_for_a_write_on_any_stream():
         for name, tensor in w.tensors.items():
             own[name].copy_(tensor)
     assert torch.equal(kgen.linear(x, w.with_tensors(own)), expected)
+
+
+@pytest.mark.parametrize("scheme", ["w4a16", "w8a8", "w4a4"])
+def test_a_norm_sees_inputs_that_were_just_overwritten(scheme):
+    w, gain = random_weight(scheme, N, K, GPU), normal(K, device=GPU)
+    x, residual = (normal(M, K, device=GPU, seed=seed) for seed in (1, 2))
+
+    def call():
+        y, _ = kgen.rms_norm(x, gain, 1e-5, residual=residual, quantize_for=w)
+        return kgen.gated_linear(y, w)
+
+    for target in x, residual, gain:
+        assert_sees_new_bytes(call, target)
+
+
+@pytest.mark.parametrize("tokens", [1, 16])
+@pytest.mark.parametrize("scheme", ["w4a16", "fp8"])
+def test_an_expert_layer_sees_inputs_that_were_just_overwritten(scheme, tokens):
+    stacks = [kgen.quantize(normal(8, n, k, device=GPU), scheme) for n, k in ((2 * N, K), (K, N))]
+    x, weights = normal(tokens, K, device=GPU), scales(tokens, 8)
+    experts = integers(0, 8, tokens, 8, device=GPU).int()  # the writer's bytes name none
+    for target in x, weights, experts:
+        assert_sees_new_bytes(lambda: kgen.moe(x, *stacks, experts, weights), target)

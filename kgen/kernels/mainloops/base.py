@@ -10,7 +10,7 @@ from kgen.jit.program import SHARED_BYTES
 from kgen.jit.structs import Struct
 from kgen.kernels.mainloops.work import Counts, Work
 from kgen.kernels.params import GEMM_PARAMS
-from kgen.kernels.problem import INDEXED_TOKENS, Problem
+from kgen.kernels.problem import Problem
 
 SM_REGISTERS = 1 << 16
 RESERVED_SHARED_BYTES = 1024  # what the driver keeps of each block's shared memory
@@ -84,7 +84,7 @@ class Spec:
 
     def fault(self) -> str | None:
         """Why this specialization cannot be built, if it cannot."""
-        if self.problem.schedule == "indices" and INDEXED_TOKENS % self.tokens:
+        if self.problem.tile_tokens_divide % self.tokens:
             return "its tiles could straddle two experts"
         return None
 

@@ -15,7 +15,7 @@ from kgen.jit.program import HOPPER, TYPICAL_SMS
 from kgen.jit.structs import Field, Struct
 from kgen.kernels.mainloops.base import SM_REGISTERS, Describe, Maps, Spec, edges
 from kgen.kernels.mainloops.work import CYCLES, Counts, Work
-from kgen.kernels.problem import INDEXED_TOKENS, Problem
+from kgen.kernels.problem import Problem
 from kgen.kernels.routing import busiest, likely_token_tiles, most_token_tiles
 
 _SPLITS = (2, 3, 4, 6, 7)
@@ -279,7 +279,7 @@ class WgmmaSpec(Spec):
     @classmethod
     def serves(cls, problem: Problem) -> bool:
         weights = problem.weights
-        if problem.out_n != problem.n and problem.out_n % 4 and weights.grouped:
+        if problem.gated and problem.out_n % 4 and weights.grouped:
             return False  # a bulk copy could not start at the second part's groups
         return problem.arch == HOPPER and weights.tma_ready and weights.decodes == cls.decodes
 
@@ -367,8 +367,9 @@ class WgmmaSpec(Spec):
 
 def token_tiles(problem: Problem, sizes: tuple[int, ...], m: int) -> list[int]:
     """The sizes that cover `m` most tightly with each sensible number of tiles."""
-    if problem.schedule == "indices":
-        sizes = tuple(size for size in sizes if INDEXED_TOKENS % size == 0)
+    sizes = tuple(size for size in sizes if problem.tile_tokens_divide % size == 0)
+    if not sizes:
+        return []
     counts = range(ceil_div(m, sizes[-1]), max(1, ceil_div(m, 64 if m <= 512 else 128)) + 1)
     if m > 8 * sizes[-1]:  # with this many tiles the last one matters little
         return [size for size in sizes if size >= 128]

@@ -92,5 +92,5 @@ class WgmmaSsSpec(WgmmaSpec):
 
 def _rows_under_one_scale(problem: Problem) -> int:
     """Counted from the start of each part of the weight. The second may start inside a block of scales."""
-    inside = problem.out_n != problem.n and problem.group_k and not problem.weights.scales_channels
+    inside = problem.gated and problem.group_k and not problem.weights.scales_channels
     return gcd(FP8_BLOCK, problem.out_n) if inside else FP8_BLOCK

@@ -8,11 +8,12 @@ from typing import Any
 from kgen.kernels.problem import Problem
 from kgen.kernels.prologues.expand import ExpandSpec
 from kgen.kernels.prologues.gather import GatherSpec
-from kgen.kernels.prologues.pick import PickSpec
+from kgen.kernels.prologues.norm import NormSpec
+from kgen.kernels.prologues.pick import PickSpec, SortSpec
 from kgen.kernels.prologues.quantize import QuantizeSpec
 from kgen.kernels.prologues.rotate import RotateSpec
 
-PROLOGUES = (QuantizeSpec, RotateSpec, ExpandSpec, GatherSpec, PickSpec)
+PROLOGUES = (NormSpec, QuantizeSpec, RotateSpec, ExpandSpec, GatherSpec, PickSpec, SortSpec)
 
 # By the names that activation formats give.
 _MAKERS: dict[str, Callable[[Problem], Any]] = {

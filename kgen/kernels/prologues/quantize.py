@@ -10,11 +10,12 @@ from kgen.common.sizes import ceil_div, next_power_of_two, round_up
 from kgen.formats import Format
 from kgen.jit.structs import Field, Struct
 from kgen.kernels.problem import Problem
-from kgen.kernels.prologues.base import Prologue, Site, Step
+from kgen.kernels.prologues.base import Site, Step
+from kgen.kernels.prologues.norm import NormSpec, Quantizer
 
 
 @dataclass(frozen=True)
-class QuantizeSpec(Prologue):
+class QuantizeSpec(Quantizer):
     """Floats to int8 or e4m3."""
 
     format: Format
@@ -22,8 +23,7 @@ class QuantizeSpec(Prologue):
     dtype: str
 
     template: ClassVar = "prologues/quantize.cu"
-    writes_scales: ClassVar = True
-    params = Struct(
+    own_params = Struct(
         "Params",
         Field("const u8*", "x"),
         Field("i64", "x_pitch"),
@@ -46,7 +46,7 @@ class QuantizeSpec(Prologue):
 
     @property
     def name(self) -> str:
-        return f"kgen_quantize_{self.dtype}_to_{self.problem.operand}_{self.k}"
+        return f"kgen_{'norm_' * self.normed}quantize_{self.dtype}_to_{self.problem.operand}_{self.k}"
 
     @property
     def threads(self) -> int:
@@ -54,26 +54,30 @@ class QuantizeSpec(Prologue):
 
     @property
     def shared_bytes(self) -> int:
-        return self.threads // 8
+        norm = self._norm
+        return 64 + norm.out_pitch(self.k) + norm.shared_bytes if self.normed else self.threads // 8
+
+    @property
+    def _norm(self) -> NormSpec:
+        return NormSpec(self.arch, self.k, self.dtype)
+
+    @property
+    def norm_depth(self) -> int:
+        return self._norm.norm_depth
 
     def out_pitch(self, k: int) -> int:
         return round_up(self.k, 16)
 
     def step(self, site: Site) -> Step:
-        launch, pack = site.launch, self.params.pack
-        rows, token_stride, group_stride, scales_at = (
-            site.rows,
-            site.token_stride,
-            site.group_stride,
-            site.scales_at,
-        )
+        launch, pack = site.launch, self.own_params.pack
+        rows, scales_at, normed = site.rows, site.scales_at, self.normed
+        token_stride, group_stride = site.token_stride, site.group_stride
 
         def run(
             x: int, pitch: int, scales: bytes, out: int, out_scales: int, given: Mapping[str, Any]
         ) -> bytes:
-            launch(
-                rows, 1, pack(x, pitch, out, out_scales, token_stride, group_stride, given["static_scale"])
-            )
+            packed = pack(x, pitch, out, out_scales, token_stride, group_stride, given["static_scale"])
+            launch(rows, 1, packed + given["norm"] if normed else packed)
             return scales_at(out_scales)
 
         return run

@@ -12,12 +12,13 @@ from kgen.jit.structs import Field, Struct
 from kgen.kernels.problem import Problem
 from kgen.kernels.prologues.base import Prologue, Site, Step
 from kgen.kernels.prologues.expand import ExpandSpec
+from kgen.kernels.prologues.norm import Quantizer
 
 _FEW_TOKENS = 64
 
 
 @dataclass(frozen=True)
-class RotateSpec(Prologue):
+class RotateSpec(Quantizer):
     """Floats to packed 4-bit codes, through w4a4's rotation."""
 
     k: int
@@ -28,8 +29,8 @@ class RotateSpec(Prologue):
     expands: bool = False
 
     template: ClassVar = "prologues/rotate.cu"
-    writes_scales: ClassVar = True
-    params = Struct(
+    norm_depth: ClassVar = 2
+    own_params = Struct(
         "Params",
         Field("const u8*", "x"),
         Field("i64", "x_pitch"),
@@ -54,7 +55,7 @@ class RotateSpec(Prologue):
     @property
     def name(self) -> str:
         return (
-            f"kgen_rotate_{self.dtype}_{self.k}_h{self.hadamard}"
+            f"kgen_{'norm_' * self.normed}rotate_{self.dtype}_{self.k}_h{self.hadamard}"
             + f"_t{self.tokens}" * (self.tokens > 1)
             + "_expand" * self.expands
         )
@@ -96,14 +97,10 @@ class RotateSpec(Prologue):
         return round_up(self.k, 128) if self.expands else round_up(ceil_div(self.k, 2), 16)
 
     def step(self, site: Site) -> Step:
-        launch, pack = site.launch, self.params.pack
+        launch, pack = site.launch, self.own_params.pack
         # Every block reads its whole row, so a row is shared out only while the card has room.
-        rows, blocks, scales_at, expands = (
-            site.rows,
-            ceil_div(site.rows, self.tokens),
-            site.scales_at,
-            self.expands,
-        )
+        rows, blocks = site.rows, ceil_div(site.rows, self.tokens)
+        scales_at, expands, normed = site.scales_at, self.expands, self.normed
         spans = min(self.spans, 2 * site.sms // blocks or 1)
 
         def run(
@@ -115,7 +112,8 @@ class RotateSpec(Prologue):
                 given["boundaries"],
                 given["token_codebook"] if expands else 0,
             )
-            launch(blocks, spans, pack(x, pitch, *tables, out, out_scales, given["eps"], given["gain"], rows))
+            packed = pack(x, pitch, *tables, out, out_scales, given["eps"], given["gain"], rows)
+            launch(blocks, spans, packed + given["norm"] if normed else packed)
             return scales_at(out_scales)
 
         return run

@@ -111,6 +111,7 @@ DEVICE Place corner_at(u32 index, int m) {
 
 // A Schedule lives in shared memory and numbers the tiles. The whole block calls prepare() first, which says
 // whether it has any. In a RAGGED one, a tile's spare rows may be another expert's, and must not be stored.
+// A tile's `token` is a row of the output, and first_token() is its row of the input.
 {% include "schedules/" ~ problem.schedule ~ ".cuh" %}
 
 DEVICE Out rounded(float value) {

@@ -180,7 +180,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.resident }})
   }
   prefetch_weights(w, tile, warp);
   const LaneRows lane(w, tile.channel, first_row);
-  Tokens producer(p, s, tile.token, rows);
+  Tokens producer(p, s, Schedule::first_token(p, tile), rows);
   Out* out = p.out + (tile.token + own_token) * p.out_pitch + own_channel;
   ptx::pin_global(out);
 

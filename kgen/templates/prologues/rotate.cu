@@ -23,6 +23,12 @@ static_assert(STAGED || TOKENS == 1, "only the copy has the tokens side by side"
 
 {% include "prologues/expand_word.cuh" %}
 
+{% if spec.normed %}
+{% include "prologues/norm.cuh" %}
+
+static_assert(STAGED && TOKENS == 1, "the norm leaves its row in the copy");
+
+{% endif %}
 {{ spec.params.declaration }}
 
 template <class T> struct alignas(TOKENS * sizeof(T)) Column { T of[TOKENS]; };
@@ -187,7 +193,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.blocks_per_sm }})
     ptx::prefetch_line(p.boundaries);
   }
   const Codebook codebook = EXPANDS ? Codebook(p.codebook) : Codebook();
+{% if spec.normed %}
+  prefetch_gains(p.norm);
   ptx::wait_for_inputs();
+  normalize_row(p.norm, row, token, reinterpret_cast<Row*>(s.rows), reinterpret_cast<float*>(s.exchange));
+  row = reinterpret_cast<const u8*>(s.rows);  // a thread measures the octets that it normalized
+{% else %}
+  ptx::wait_for_inputs();
+{% endif %}
 
   Sources sources;
   sources.fetch(p, blockIdx.y / JOINED * JOINED);

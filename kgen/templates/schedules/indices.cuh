@@ -13,4 +13,5 @@ struct Schedule {
     const Place corner = corner_at(index, p.m);
     return {corner, p.m, clamped(p.routes[corner.token / 128 * 128], 0, EXPERTS - 1)};  // padding has -1
   }
+  static DEVICE int first_token(const Params&, Tile tile) { return tile.token; }
 };

@@ -45,4 +45,5 @@ struct Schedule {
     const Place corner = corner_at(index - tiles_before[expert] * ACROSS, span.end - span.first);
     return { {span.first + corner.token, corner.channel}, span.end, expert};
   }
+  static DEVICE int first_token(const Params&, Tile tile) { return tile.token; }
 };
