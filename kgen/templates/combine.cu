@@ -21,7 +21,7 @@ DEVICE int row_of(const Params& p, int choice) {
   return chosen_expert(p.choices, p.wide, choice, p.experts) < 0 ? -1 : choice;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) {{ spec.name }}(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) {{ spec.name }}(const __grid_constant__ Params p) {
   constexpr int IN_FLIGHT = 8, PITCH = N / WIDTH;
   const int token = blockIdx.x, column = blockIdx.y * THREADS + threadIdx.x;
   ptx::launch_dependents();

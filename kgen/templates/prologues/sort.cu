@@ -59,7 +59,7 @@ DEVICE void place_experts(const Params& p, Shared& s) {
   if (blockIdx.x == 0 && lane == 31) p.offsets[EXPERTS] = through;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) {{ spec.name }}(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) {{ spec.name }}(const __grid_constant__ Params p) {
   Shared& s = shared<Shared>();
   const int first = blockIdx.x * p.run, end = smaller(first + p.run, p.count);
   ptx::launch_dependents();
