@@ -62,7 +62,7 @@ def round_for(format: str, n: int, k: int, bucket: int, dice: random.Random) -> 
     """The cost model's favourites, the neighbours' winners, and a few from further down."""
     problem = Problem(parse_format(format), n, k, HOPPER)
     floats = len(problem.activations.prologues) == 1 and dice.random() < 0.7
-    ranked, near = dispatch.ranked(problem, bucket, floats), dispatch.neighbours(problem, bucket, floats)
+    ranked, near = dispatch.ranked(problem, bucket, floats), [*dispatch.neighbours(problem, bucket, floats)]
     further = ranked[2:24]
     specs = [*ranked[:2], *near[:2], *dice.sample(near, min(1, len(near)))]
     specs += dice.sample(further, min(5, len(further)))

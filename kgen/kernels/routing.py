@@ -28,7 +28,7 @@ def sorts(experts: int, tokens: int, top_k: int) -> bool:
 
 def weights_read(problem: Problem, m: int) -> float:
     """The experts that get any token."""
-    return _experts_used(problem.experts, m) if problem.experts else 1
+    return experts_used(problem.experts, m) if problem.experts else 1
 
 
 def most_token_tiles(problem: Problem, m: int, tokens: int) -> int:
@@ -41,7 +41,7 @@ def likely_token_tiles(problem: Problem, m: int, tokens: int) -> int:
     return _ragged_tiles(problem.experts, m, tokens) if problem.ragged else ceil_div(m, tokens)
 
 
-def _experts_used(experts: int, m: int) -> float:
+def experts_used(experts: int, m: int) -> float:
     return experts * (1 - (1 - 1 / experts) ** m)
 
 
@@ -51,4 +51,4 @@ def _ragged_tiles(experts: int, m: int, tokens: int) -> int:
     certain = max(1, int((own.mean - 4 * own.stdev) / tokens))
     edges = range(certain * tokens, min(m, int(own.mean + 4 * own.stdev) + 1), tokens)
     further = certain - 1 + sum(1 - own.cdf(edge + 0.5) for edge in edges)
-    return max(1, round(_experts_used(experts, m) + experts * further))
+    return max(1, round(experts_used(experts, m) + experts * further))

@@ -35,12 +35,14 @@ def ranked(problem: Problem, m: int, floats: bool) -> list[Spec]:
     return sorted(usable, key=lambda spec: estimate(spec, m, TYPICAL_SMS[problem.arch]))
 
 
-def neighbours(problem: Problem, m: int, floats: bool) -> list[Spec]:
-    """The kernels that measured fastest on the nearest problems, as far as they are candidates here."""
+def neighbours(problem: Problem, m: int, floats: bool) -> dict[Spec, float]:
+    """The candidates that measured fastest on the nearest problems, with their distances."""
     usable = {spec.tiling: spec for spec in space.candidates(problem, m) if floats or not spec.takes_floats}
-    return [usable[tiling] for tiling in dict.fromkeys(tables.nearest(problem, m)) if tiling in usable][
-        :_NEIGHBOURS
-    ]
+    found: dict[Spec, float] = {}
+    for distance, tiling in tables.nearest(problem, m):
+        if tiling in usable and len(found) < _NEIGHBOURS:
+            found.setdefault(usable[tiling], distance)
+    return found
 
 
 def _fastest(specs: Iterable[Spec], bucket: int) -> Spec:

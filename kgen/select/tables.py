@@ -6,7 +6,7 @@ import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -21,11 +21,13 @@ from kgen.errors import ArgumentError
 from kgen.formats import Format, WeightFormat, weight_format
 from kgen.formats.registry import SCHEMES
 from kgen.kernels.problem import Problem
+from kgen.kernels.routing import experts_used
 
 VERSION = 1
 SHIPPED = Path(__file__).with_name("data")
-_DENSE_KEY = re.compile(
-    r"(?P<arch>\w+) (?P<scheme>[^\W_]+)\w*_(?P<n>[1-9]\d{0,8})x(?P<k>[1-9]\d{0,8})( floats)?"
+_SIZE = r"[1-9]\d{0,8}"
+_KEY = re.compile(
+    rf"(?P<arch>\w+) (?P<scheme>[^\W_]+)\w*_((?P<e>{_SIZE})x)?(?P<n>{_SIZE})x(?P<k>{_SIZE})\w*( floats)?"
 )
 
 Table = dict[str, dict[int, str]]  # a problem's key -> M -> tiling
@@ -110,31 +112,37 @@ def points(problem: Problem, floats: bool) -> Mapping[int, str]:
     return {m: tiling for each in known for m, tiling in each.items()}
 
 
-def nearest(problem: Problem, m: int) -> list[str]:
-    """The tilings that won on dense problems whose weights and tokens are as wide, the nearest first."""
-
-    def distance(winner: _Winner) -> float:
-        sizes = zip((2, 1, 2), (problem.n, problem.k, m), winner.sizes)
-        return sum(weight * abs(log2(own / other)) for weight, own, other in sizes) + (
-            winner.scheme != problem.format.scheme
-        )
-
-    kind = problem.arch, problem.weights.bits, problem.activations.operand_bytes
-    return [winner.tiling for winner in sorted(_winners(user_paths()).get(kind, ()), key=distance)]
-
-
-class _Winner(NamedTuple):
+class Winner(NamedTuple):
     scheme: str
-    sizes: tuple[int, int, int]  # N, K and M
+    sizes: tuple[float, float, float]  # see `_sizes`
     tiling: str
 
 
+def _sizes(experts: int, n: int, k: int, m: int) -> tuple[float, float, float]:
+    """Logarithms of the weight rows that are read, of K, and of the tokens that meet each row."""
+    used = experts_used(experts, m) if experts else 1
+    return log2(n * used), log2(k), log2(m / used)
+
+
+def nearest(problem: Problem, m: int) -> list[tuple[float, str]]:
+    """The tilings that won where weights and tokens were as wide, with their distances. The nearest is first."""
+    own, weights = _sizes(problem.experts, problem.n, problem.k, m), problem.weights
+
+    def distance(winner: Winner) -> float:
+        gaps = (weight * abs(a - b) for weight, a, b in zip((2, 1, 2), own, winner.sizes))
+        return sum(gaps) + (winner.scheme != weights.name)
+
+    kind = problem.arch, weights.bits, problem.activations.operand_bytes, bool(problem.experts)
+    return sorted((distance(winner), winner.tiling) for winner in _winners(user_paths()).get(kind, ()))
+
+
 @cache
-def _winners(paths: tuple[str, ...]) -> dict[tuple[str, int, int], list[_Winner]]:
-    winners: dict[tuple[str, int, int], list[_Winner]] = defaultdict(list)
-    for key, known in (entry for table in reversed(_tables(paths)) for entry in table.items()):
-        if (found := _DENSE_KEY.fullmatch(key)) and found["scheme"] in SCHEMES:
-            weights, n, k = weight_format(Format(found["scheme"])), int(found["n"]), int(found["k"])
-            kind = found["arch"], weights.bits, weights.activations.operand_bytes
-            winners[kind] += [_Winner(weights.name, (n, k, m), tiling) for m, tiling in known.items()]
+def _winners(paths: tuple[str, ...]) -> dict[Hashable, list[Winner]]:
+    winners: dict[Hashable, list[Winner]] = defaultdict(list)
+    for key, known in (entry for table in _tables(paths) for entry in table.items()):
+        if (found := _KEY.fullmatch(key)) and found["scheme"] in SCHEMES:
+            weights = weight_format(Format(found["scheme"]))
+            shape = int(found["e"] or 0), int(found["n"]), int(found["k"])
+            kind = found["arch"], weights.bits, weights.activations.operand_bytes, bool(found["e"])
+            winners[kind] += [Winner(weights.name, _sizes(*shape, m), tiling) for m, tiling in known.items()]
     return winners
