@@ -19,7 +19,7 @@ from kgen.formats.spelling import Shape, parse_format, parse_shape
 from kgen.jit import jobs, probe
 from kgen.jit.program import ARCHITECTURES, arch_for, checked_arch
 from kgen.kernels import manifest
-from kgen.kernels.epilogues import ACTIVATIONS, MODEL_ACTIVATIONS, gated
+from kgen.kernels.epilogues import ACTIVATIONS, MODEL_ACTIVATIONS, gated, likely_activations
 from kgen.kernels.manifest import Need
 from kgen.kernels.problem import Problem
 from kgen.kernels.prologues import GatherSpec
@@ -90,7 +90,7 @@ def _problems(args: argparse.Namespace, archs: Sequence[str]) -> Iterator[Need]:
         yield from _with_likely_gates([*of_weights(in_each_format(shapes), "bfloat16", [], {})])
     for model in models:  # beside a model, a shape is one more of its problems
         weights = in_each_format(model.shapes(tp) + shapes) if formats else model.weights(tp, shapes)
-        gates = dict.fromkeys(model.gated_shapes(tp), model.activations)
+        gates = dict.fromkeys(model.gated_shapes(tp), likely_activations(model.fields))
         yield from of_weights(weights, model.dtype, model.row_parallel_shapes(tp) if args.tp else [], gates)
 
 

@@ -19,7 +19,6 @@ from kgen.formats import Format, weight_format
 from kgen.formats.grouping import cut_counts, fitting_format, gathered_width, needs_padding
 from kgen.formats.parts import ALL_ROWS
 from kgen.formats.spelling import Shape
-from kgen.kernels.epilogues import MODEL_ACTIVATIONS
 
 Config = Mapping[str, Any]
 Shapes = list[Shape]
@@ -79,18 +78,6 @@ class ModelConfig:
         """Those of `shapes` that are a gate and an up projection."""
         _, (_, *gated), _ = self._projections(tp)
         return gated
-
-    @property
-    def activations(self) -> Sequence[str]:
-        """Those that its gates may have. Configs name GELU's two forms loosely."""
-        named = [self.fields[name] for name in ("hidden_act", "hidden_activation") if self.fields.get(name)]
-        if named and all(name in ("silu", "swish") for name in named):
-            return ["silu"]
-        return (
-            ["gelu", "gelu_tanh"]
-            if named and all("gelu" in str(name) for name in named)
-            else MODEL_ACTIVATIONS
-        )
 
     def weights(self, tp: int = 1, more_shapes: Sequence[Shape] = ()) -> list[Packed]:
         """Whatever the checkpoint's layers become once they are loaded, fused and sharded."""

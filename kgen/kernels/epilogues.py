@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -95,3 +95,11 @@ def gated(activation: object) -> Epilogue:
 
 def epilogue_of(activation: str | None = None) -> Epilogue:
     return IDENTITY if activation is None else gated(activation)
+
+
+def likely_activations(config: Mapping[str, Any]) -> Sequence[str]:
+    """Those that a model's gates may have, by its config.json, which names GELU's two forms loosely."""
+    named = [str(config[name]) for name in ("hidden_act", "hidden_activation") if config.get(name)]
+    if named and all(name in ("silu", "swish") for name in named):
+        return ["silu"]
+    return ["gelu", "gelu_tanh"] if named and all("gelu" in name for name in named) else MODEL_ACTIVATIONS

@@ -11,7 +11,7 @@ from kgen.activation import Activation
 from kgen.common.checks import FLOATS, described_tensor
 from kgen.errors import ArgumentError
 from kgen.ops.operators import define, wants_gradient, weight_arguments, weight_from
-from kgen.ops.tracing import quantized_shape
+from kgen.ops.tracing import quantized_outputs, quantized_shape
 from kgen.runtime import norm
 from kgen.weight import Weight
 
@@ -67,8 +67,7 @@ def _quantized(
     x: Tensor, gain: Tensor, eps: float, residual: Tensor | None, *weight: Any
 ) -> tuple[Tensor, ...]:
     y, total = norm.rms_norm(x, gain, eps, residual, weight_from(*weight))
-    made = cast(Activation, y)
-    return _dense(x, total), made.values.contiguous(), made.scales.contiguous()
+    return _dense(x, total), *quantized_outputs(cast(Activation, y))
 
 
 def _quantized_shape(

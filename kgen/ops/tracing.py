@@ -16,6 +16,7 @@ from kgen.formats import weight_format
 from kgen.kernels.epilogues import epilogue_of
 from kgen.ops.operators import TOKENS, define, token_arguments, tokens_from, weight_arguments, weight_from
 from kgen.runtime.binding import ExpertBinding, bound
+from kgen.runtime.prologue import new_block_scales
 from kgen.weight import Weight, operands
 
 Tensor = torch.Tensor
@@ -130,8 +131,15 @@ def _grouped_shape(x: Tensor, *others: Any) -> Tensor:
 
 def _quantize(x: Tensor, storage: list[Tensor], description: str) -> tuple[Tensor, Tensor]:
     w = weight_from(storage, description)
-    made = bound(w).quantize_activation(x, w)
-    return made.values.contiguous(), made.scales.contiguous()
+    return quantized_outputs(bound(w).quantize_activation(x, w))
+
+
+def quantized_outputs(made: Activation) -> tuple[Tensor, Tensor]:
+    """With the strides that `quantized_shape` promises. A kernel's scales have them already."""
+    values, scales = made.values.contiguous(), made.scales
+    if scales.dim() == values.dim() and scales.stride(-1) == 1:
+        scales = new_block_scales(values, scales.shape[-1]).copy_(scales)
+    return values, scales
 
 
 def quantized_shape(x: Tensor, storage: list[Tensor], description: str) -> tuple[Tensor, Tensor]:
@@ -140,8 +148,9 @@ def quantized_shape(x: Tensor, storage: list[Tensor], description: str) -> tuple
     if not activations.quantized:
         raise ArgumentError(f"w must quantize its activations; got {format}, which takes floats")
     values = x.new_empty((*tokens, activations.width(k)), dtype=getattr(torch, activations.value_dtype))
-    blocks = [activations.scale_columns(k)] if activations.group_k else []
-    return values, x.new_empty((*tokens, *blocks), dtype=torch.float32)
+    if activations.group_k:
+        return values, new_block_scales(x, activations.scale_columns(k))
+    return values, x.new_empty(tokens, dtype=torch.float32)
 
 
 _WEIGHT = "Tensor[] storage, str description"

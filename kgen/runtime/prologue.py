@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import cache, lru_cache
+from math import prod
 from typing import Any
 
 import torch
@@ -14,6 +15,13 @@ from kgen.kernels.problem import Problem
 from kgen.kernels.prologues.base import Site, Step, scale_pitch
 from kgen.runtime.arguments import TORCH_TYPES, aligned_rows
 from kgen.runtime.usage import loaded_kernel
+
+
+def new_block_scales(x: torch.Tensor, columns: int) -> torch.Tensor:
+    """They lie token by token within a group, so that the GEMM can take them in bulk."""
+    *tokens, _ = x.shape
+    m = prod(tokens)
+    return x.new_empty_strided((m, columns), (1, scale_pitch(m)), dtype=torch.float32).view(*tokens, columns)
 
 
 class LonePrologue:
@@ -30,7 +38,7 @@ class LonePrologue:
     def __call__(
         self, x: torch.Tensor, named: Mapping[str, Any], row_major: bool = False
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Values and scales. Block scales lie token by token within a group, as the GEMM likes them."""
+        """Values and scales."""
         *tokens, width = x.shape
         m, columns = x.numel() // width, self._columns
         values = x.new_empty((*tokens, self._padded), dtype=self._dtype)
@@ -39,8 +47,7 @@ class LonePrologue:
         elif row_major:
             scales, strides = x.new_empty((*tokens, columns), dtype=torch.float32), (columns, 1)
         else:
-            strides = 1, scale_pitch(m)
-            scales = x.new_empty_strided((m, columns), strides, dtype=torch.float32).view(*tokens, columns)
+            scales, strides = new_block_scales(x, columns), (1, scale_pitch(m))
         if m:
             x, address, pitch = aligned_rows(x, m, width)
             self._step(m, strides)(address, pitch, NOTHING, values.data_ptr(), scales.data_ptr(), named)

@@ -14,7 +14,9 @@ PAGE = Path(__file__).parents[2] / "docs" / "fused.md"
 HIDDEN, INNER = 128, 192
 
 
-@pytest.mark.parametrize(("scheme", "tolerance"), [("w4a16", 0.01), ("w8a8", 0.03), ("fp8", 0.1), ("w4a4", 0.3)])
+@pytest.mark.parametrize(
+    ("scheme", "tolerance"), [("w4a16", 0.01), ("w8a8", 0.03), ("fp8", 0.1), ("w4a4", 0.3)]
+)
 def test_it_gives_what_float64_does(device, scheme, tolerance):
     names = {}
     exec(re.search(r"```python\n(.*?)```", PAGE.read_text(encoding="utf-8"), re.DOTALL)[1], names)
