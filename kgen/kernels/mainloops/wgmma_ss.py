@@ -67,6 +67,8 @@ class WgmmaSsSpec(WgmmaSpec):
     def fault(self) -> str | None:
         if self.blocks != 1:
             return "it takes one block to a step"
+        if self.problem.gated and self.out_channels % 16:
+            return "each half of a gated tile must be wide enough to stage"
         if self._producers_spill:
             return "it leaves its producers too few registers"
         return super().fault()

@@ -10,24 +10,26 @@
     return {corner.token + at.token, corner.channel + at.channel};
   }
 
-  DEVICE void stage_piece(u8* buffer, const Accumulators& acc, int piece) const {
-    constexpr int OUTPUTS = TILE_OUTPUTS / TILE_PIECES;
-    const auto index = [&](int i) { return index_of(piece * OUTPUTS + i / PARTS, i % PARTS); };
-    float values[OUTPUTS][PARTS];
+  // A whole piece's factors would not fit in registers twice over, so a gate takes it in runs.
+  static constexpr int PIECE_OUTPUTS = TILE_OUTPUTS / TILE_PIECES, RUN_OUTPUTS = PARTS == 1 ? PIECE_OUTPUTS : 8;
+
+  DEVICE void stage_run(u8* buffer, const Accumulators& acc, int piece, int start) const {
+    const auto index = [&](int i) { return index_of(piece * PIECE_OUTPUTS + start + i / PARTS, i % PARTS); };
+    float values[RUN_OUTPUTS][PARTS];
 #pragma unroll
-    for (int i = 0; i < OUTPUTS * PARTS; ++i) values[i / PARTS][i % PARTS] = scaled(acc_at(acc, index(i)), place(index(i)));
+    for (int i = 0; i < RUN_OUTPUTS * PARTS; ++i) values[i / PARTS][i % PARTS] = scaled(acc_at(acc, index(i)), place(index(i)));
     if (p.bias.data)
 #pragma unroll
-      for (int i = 0; i < OUTPUTS * PARTS; ++i) values[i / PARTS][i % PARTS] += bias(place(index(i)));
+      for (int i = 0; i < RUN_OUTPUTS * PARTS; ++i) values[i / PARTS][i % PARTS] += bias(place(index(i)));
 #pragma unroll
-    for (int first = 0; first < OUTPUTS; first += 8) {
+    for (int first = 0; first < RUN_OUTPUTS; first += 8) {
       u32 pairs[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i)
         pairs[i] = ptx::pack<Out>(epilogue(values[first + 2 * i]), epilogue(values[first + 2 * i + 1]));
       // The four 8 x 8 matrices lie two by two, or in a line where the epilogue has joined a warp's two halves.
       const int row = ROW_PARTS == 1 ? warp % 4 * 16 + (lane & 8) : warp % 4 * 8;
-      const int across = ROW_PARTS == 1 ? 2 * first + (lane >> 4) * 8 : 4 * first + (lane & 24);
+      const int across = ROW_PARTS == 1 ? 2 * (start + first) + (lane >> 4) * 8 : 4 * (start + first) + (lane & 24);
       const Place at = ROWS_ARE_CHANNELS ? Place{across, row} : Place{row, across};
       u8* line = buffer + swizzled<ROW_BYTES>(at.token + (lane & 7), 2 * at.channel);
       ptx::store_matrices<ROWS_ARE_CHANNELS>(line, pairs);
@@ -66,7 +68,9 @@
       ptx::sync_threads(1 + warpgroup, 128);  // the buffers are free
 #pragma unroll
       for (int piece = first; piece < smaller(first + STAGING, PIECES); ++piece)
-        stage_piece(buffers + (piece - first) * PIECE_BYTES, acc, piece);
+#pragma unroll
+        for (int start = 0; start < PIECE_OUTPUTS; start += RUN_OUTPUTS)
+          stage_run(buffers + (piece - first) * PIECE_BYTES, acc, piece, start);
       if (OUT_MAPPED) ptx::fence_async_proxy();
       ptx::sync_threads(1 + warpgroup, 128);  // and now full
       if (carried)
