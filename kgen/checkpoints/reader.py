@@ -56,7 +56,7 @@ class Reader:
 
     def format_of(self, name: str, k: int) -> Format | None:
         layout = self._method.layout(name, _LINEAR)
-        return layout and layout.format_at(k)
+        return layout.format_at(k) if layout else None
 
     def must_be_quantized(self, name: str, classes: Sequence[str] = _LINEAR) -> bool:
         """Whether a float weight under this name is not to be taken as it is."""

@@ -125,7 +125,7 @@ def _sizes(experts: int, n: int, k: int, m: int) -> tuple[float, float, float]:
 
 
 def nearest(problem: Problem, m: int) -> list[tuple[float, str]]:
-    """The tilings that won where weights and tokens were as wide, with their distances. The nearest is first."""
+    """The distances and tilings of what won where weights and tokens were as wide, nearest first."""
     own, weights = _sizes(problem.experts, problem.n, problem.k, m), problem.weights
 
     def distance(winner: Winner) -> float:

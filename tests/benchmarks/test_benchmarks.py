@@ -256,7 +256,9 @@ def test_the_table_from_floats_takes_the_fastest_of_all_peers(bench, tmp_path, c
 def test_the_expert_layer_is_checked_against_its_floats(bench, monkeypatch, scheme):
     layer, seeds, errors = importlib.import_module("moe"), iter(range(100)), []
     monkeypatch.setattr(layer, "normal", lambda *shape: normal(*shape, seed=next(seeds)))
-    monkeypatch.setattr(layer, "checked", lambda calls, want, _: errors.append(relative_error(calls[0](), want)))
+    monkeypatch.setattr(
+        layer, "checked", lambda calls, want, _: errors.append(relative_error(calls[0](), want))
+    )
     model, x = layer.Model(4, 256, 128, 2), normal(5, 256, seed=200)
     routes = [tuple(torch.rand(5, 4, generator=torch.Generator().manual_seed(0)).topk(2))]
     for peer in layer.kgen, layer.products:
@@ -268,7 +270,11 @@ def test_the_expert_layer_is_checked_against_its_floats(bench, monkeypatch, sche
 def test_layers_are_scored_against_each_peer_at_its_best(bench):
     score = importlib.import_module("score_layers")
     times = {"kgen,own": 10, "kgen,free": 1, "humming,plain": 30, "humming-pdl,pdl": 20}
-    rows = [f"{model},fp8,1,{each},{time * (scale if 'own' not in each else 1)}".split(",") for model, scale in (("a", 1), ("b", 4)) for each, time in times.items()]
+    rows = [
+        f"{model},fp8,1,{each},{time * (scale if 'own' not in each else 1)}".split(",")
+        for model, scale in (("a", 1), ("b", 4))
+        for each, time in times.items()
+    ]
     assert [*score.blocks(rows)] == ["fp8 at 1: 4.00 (a: 2.00, b: 8.00)"]
     rows = [["a", "1", "fp8", *each] for each in (("kgen", "10"), ("humming", "30"), ("humming-pdl", "20"))]
     assert [*score.expert_layers(rows)] == ["a fp8 over humming: 2.00 (1: 2.00)"]

@@ -1,4 +1,4 @@
-"""The backend behind `vllm serve MODEL --quantization kgen`. vLLM finds `register` through its entry point."""
+"""The backend behind `vllm serve MODEL --quantization kgen`. vLLM finds `register` by its entry point."""
 
 from __future__ import annotations
 

@@ -57,7 +57,8 @@ class FusionPass(InductorPass):
 
     def _fuse_norm(self, graph: Graph, node: Any) -> None:
         adds = _name(node).endswith("fused_add_rms_norm")
-        x, residual, gain, eps, *part = node.args if adds else (node.args[0], None, *node.args[1:])
+        arguments: Any = node.args if adds else (node.args[0], None, *node.args[1:])
+        x, residual, gain, eps, *part = arguments
         value = x.meta["val"]
         usual = (
             gain is not None
@@ -107,7 +108,7 @@ def _call(graph: Graph, target: Any, *args: Any) -> Node:
 
 
 def _gate_after(product: Node, activations: Sequence[str]) -> tuple[str, list[Node]] | None:
-    """The activation that all of a product's users compute, and those users, of which the last gives the result.
+    """The activation that a product's users compute, and those users, of which the last gives the result.
 
     They are run on sample values, since how an activation is broken into operators varies with PyTorch.
     """
@@ -122,7 +123,7 @@ def _gate_after(product: Node, activations: Sequence[str]) -> tuple[str, list[No
         sample = (
             torch.arange(4 * n, device="cpu", dtype=torch.float64).square().sin().mul(7).sinh().view(4, n)
         )
-        values = {product: sample}
+        values: dict[Node, Any] = {product: sample}
         while waiting and _is_elementwise(node := min(waiting)) and values.keys() >= {*node.all_input_nodes}:
             args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
             values[node] = args[0] if node.target in _CASTS else node.target(*args, **kwargs)  # type: ignore[operator]

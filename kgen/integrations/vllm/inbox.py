@@ -65,7 +65,7 @@ class Inbox:
         self._deliver(part, tensors)
 
     def _count(self, slot: torch.Tensor) -> None:
-        """To reload, vLLM first counts what a loader copies. Part of a slot makes it replay the layer at the end."""
+        """To reload, vLLM first counts what a loader copies. Half a slot makes it replay the layer last."""
         if not self._counted:
             slot.data[:1].copy_(slot.data[1:])
         self._counted = True

@@ -51,7 +51,7 @@ def random_matrix(n: int, k: int, format: Format | None, device: torch.device) -
 
 
 def keep(layer: Any, matrices: Sequence[Matrix]) -> None:
-    """Sets `layer.matrices`. A second time it writes in place, so that compiled and captured graphs stay valid."""
+    """Sets `layer.matrices`. A second time it writes in place, so that captured graphs stay valid."""
     held = getattr(layer, "matrices", None)
     if held is None:
         layer.matrices = list(matrices)
