@@ -10,7 +10,6 @@ from kgen import Format, Weight, prebuild
 from kgen.checkpoints.methods import method_of
 from kgen.checkpoints.reader import Reader
 from kgen.commands.model_config import ModelConfig
-from kgen.runtime.binding import bound
 from tests.checkpoints.files import changed, opened
 from tests.layers import normal, random_weight
 from tests.mock_driver import mocked
@@ -86,7 +85,7 @@ def model(folder, config, **more):
 
 
 def described(w):
-    return (w.format, tuple(w.shape), bound(w).gemm_k)
+    return (w.format, tuple(w.shape), w._gemm_k)
 
 
 @pytest.mark.parametrize("tp", [2, 3, 6])

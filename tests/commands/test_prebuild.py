@@ -19,9 +19,9 @@ from kgen.jit import nvrtc, probe
 from kgen.kernels import space
 from kgen.kernels.mainloops import MmaSpec
 from kgen.kernels.problem import Problem
-from kgen.kernels.prologues import GatherSpec
+from kgen.kernels.prologues import GatherSpec, NormSpec
 from kgen.kernels.render import render
-from kgen.kernels.steps import Input, steps
+from kgen.kernels.steps import Input, norm_for, steps
 from kgen.select import dispatch, tables
 from tests.layers import assert_matches_reference, normal, random_weight
 from tests.mock_driver import mocked
@@ -51,6 +51,7 @@ def test_every_m_on_every_card_resolves_to_the_prebuilt_set(scheme):
         asked |= {render(kernel) for spec in chosen for kernel in steps(spec, Input(floats))}
     if scheme == "w4a16":  # for weights in act-order
         asked.add(render(GatherSpec("sm_90a", 4096)))
+    asked |= {render(norm) for norm in (NormSpec("sm_90a", 4096, "bf16"), norm_for(layer)) if norm}
     assert asked == set(prebuild.programs_of(layer))
 
 
@@ -58,11 +59,12 @@ def test_every_m_on_every_card_resolves_to_the_prebuilt_set(scheme):
 def test_a_prebuilt_cache_serves_both_kinds_of_input_and_holds_nothing_else(scheme, folder, monkeypatch):
     build("--scheme", scheme, "--shape", "64x256", "--arch", "sm_90a", "--dtype", "fp16", "--max-m", 64)
     monkeypatch.setenv("KGEN_NO_COMPILE", "1")
-    w, before = random_weight(scheme, 64, 256, "cpu"), snapshot(folder)
+    w, gain, before = random_weight(scheme, 64, 256, "cpu"), normal(256), snapshot(folder)
     with mocked(sm_count=114) as mock:
         for m in range(65):
             x = normal(m, 256, dtype=torch.float16)
             kgen.linear(x, w), kgen.linear(kgen.quantize_activation(x, w), w)
+            kgen.rms_norm(x, gain, 1e-5), kgen.rms_norm(x, gain, 1e-5, quantize_for=w)
     assert len(mock.functions) == len(list(folder.glob("*.nvrtc*")))
     assert snapshot(folder) == before
 
@@ -102,7 +104,8 @@ def test_repeated_flags_multiply(capsys):
         "--scheme w4a16 --scheme W2A16:group_size=64 --shape 64X256 --shape 32×512 --arch sm_80 --arch sm_90"
     )
     build(*flags.split(), "--dtype", "bf16", "--dtype", "float16", "--max-m", 1, "--dry-run")
-    assert "20 kernels: 20 to compile" in capsys.readouterr().out  # with a gather for each K and arch
+    # 16 GEMMs, and for each K and architecture a gather and a norm in each type.
+    assert "28 kernels: 28 to compile" in capsys.readouterr().out
 
 
 def test_a_failure_names_its_kernel_and_sets_the_status(monkeypatch, capsys):
@@ -119,7 +122,8 @@ def test_the_users_tuning_table_is_followed(tmp_path, monkeypatch):
     )
     tables.write(tmp_path / "mine.json", {tables.key_of(layer, False): {1: unusual.tiling}}, "a card")
     monkeypatch.setenv("KGEN_TABLES", str(tmp_path / "mine.json"))
-    assert prebuild.programs_of(layer, 1) == [render(GatherSpec(layer.arch, layer.k)), render(unusual)]
+    beside = NormSpec(layer.arch, layer.k, layer.dtype), GatherSpec(layer.arch, layer.k)
+    assert prebuild.programs_of(layer, 1) == [*map(render, beside), render(unusual)]
 
 
 @pytest.mark.parametrize(

@@ -102,9 +102,7 @@ def test_every_store_path_applies_the_epilogue(name, device, tmp_path):
         def reference(self, biased):
             return biased.clamp_min(0)
 
-    Relu.template.write_text(
-        "struct Epilogue { static DEVICE float apply(float y) { return y > 0 ? y : 0; } };"
-    )
+    Relu.template.write_text("DEVICE float epilogue(const float (&y)[1]) { return y[0] > 0 ? y[0] : 0; }")
     problem = Problem(kgen.Format(name), 72, 1024, required_gpu(device).arch, epilogue=Relu())
     specs = {}
     for each in (problem, replace(problem, out_dtype="f32")):

@@ -144,7 +144,7 @@ def test_a_warm_call_renders_hashes_and_opens_nothing(scheme, m):
     "call", [kgen.linear, lambda x, w: kgen.get_kernel("w4a4", 300, 264, 384, device="cpu")(x, w)]
 )
 def test_a_first_call_compiles_its_kernels_side_by_side_and_once(call, monkeypatch):
-    together, compiled, compile_program = threading.Barrier(3, timeout=60), [], nvrtc.compile_program
+    together, compiled, compile_program = threading.Barrier(2, timeout=60), [], nvrtc.compile_program
 
     def meet(program, driver_version):
         together.wait()

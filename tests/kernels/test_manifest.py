@@ -180,4 +180,6 @@ def test_prebuild_takes_a_models_shapes_format_and_further_shapes(saved, tmp_pat
     assert prebuild.main([*flags, "--dry-run"]) == 0
     listing = capsys.readouterr().out
     assert all(f"w4a16_group_size_64_{n}x{k}_" in listing for n, k in LLAMA_SHAPES | {(128256, 4096)})
-    assert "kgen_gather_4096" in listing and "kgen_gather_14336" in listing and "9 kernels" in listing
+    assert all(f"kgen_{kind}_{k}" in listing for kind in ("gather", "norm_f16") for k in (4096, 14336))
+    assert all(f"_28672x4096_{gate}_" in listing for gate in ("silu", "gelu", "gelu_tanh"))
+    assert "14 kernels" in listing

@@ -65,10 +65,10 @@ def test_filters_samples_and_shards(sweep):
 
 def test_emit_writes_whole_kernels(sweep, tmp_path):
     sweep("--emit", str(tmp_path / "new"), "--sample", "3")
-    sources = [path.read_text() for path in (tmp_path / "new").glob("*.cu")]
-    assert len(sources) == 3 and all(
-        "__global__" in source and "#include" not in source for source in sources
-    )
+    sources = {path.read_text() for path in (tmp_path / "new").glob("*.cu")}
+    cases = [parse_case(line, HOPPER) for line in sweep("--sample", "3")]
+    assert sources == {program.source for case in cases for program in case.programs()}
+    assert len(sources) >= 3 and all("__global__" in each and "#include" not in each for each in sources)
 
 
 def test_compile_prints_a_table(sweep):
