@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import heapq
 from bisect import bisect_left
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import lru_cache
-from math import prod
+from math import exp, inf, prod
 from pathlib import Path
 
 from kgen.common.forks import cached_property
@@ -27,6 +27,7 @@ _WIDEST_GAP = 8  # the ratio between neighbouring M buckets, as between the firs
 _PREFILL = 512  # from here on M is a prompt's length, and seldom a bucket
 _SHORTLIST = 24
 _NEIGHBOURS = 6
+_TRUST, _REACH = 0.06, 2.0  # the share taken off a neighbour's estimate, and the distance over which it fades
 
 
 def ranked(problem: Problem, m: int, floats: bool) -> list[Spec]:
@@ -45,13 +46,14 @@ def neighbours(problem: Problem, m: int, floats: bool) -> dict[Spec, float]:
     return found
 
 
-def _fastest(specs: Iterable[Spec], bucket: int) -> Spec:
+def _fastest(specs: Iterable[Spec], bucket: int, distances: Mapping[Spec, float]) -> Spec:
     """A prefill kernel must also suit the counts around its bucket, whose tiles fill the card otherwise."""
 
     def cost(spec: Spec) -> float:
         prefill = bucket >= _PREFILL * (spec.problem.experts or 1)
         counts = (bucket * 3 // 4, bucket, bucket * 3 // 2) if prefill else (bucket,)
-        return prod(estimate(spec, m, TYPICAL_SMS[spec.problem.arch]) for m in counts)
+        discount = 1 - _TRUST * exp(-distances.get(spec, inf) / _REACH)
+        return prod(discount * estimate(spec, m, TYPICAL_SMS[spec.problem.arch]) for m in counts)
 
     return min(specs, key=cost)
 
@@ -124,7 +126,8 @@ class DispatchTable:
         # A problem this narrow fills the card only with more tiles of tokens.
         if self._problem.n < 16 * TYPICAL_SMS[self._problem.arch]:
             shortlist += self._below(bucket)
-        return _fastest(shortlist, bucket)
+        distances = neighbours(self._problem, bucket, self._floats)
+        return _fastest([*shortlist, *distances], bucket, distances)
 
     def choose(self, m: int, sms: int) -> Spec:
         spec = self._nearby(m, sms)

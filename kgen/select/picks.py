@@ -24,7 +24,7 @@ _PACKAGE = Path(__file__).parents[1]
 @cache
 def _release() -> str:
     """Covers all of kgen's code, so that no list of the modules that sway a pick can fall behind."""
-    files = sorted([*_PACKAGE.rglob("*.py"), *_PACKAGE.glob("select/data/cost_weights.json")])
+    files = sorted([*_PACKAGE.rglob("*.py"), *_PACKAGE.glob("select/data/*.json")])
     return hashlib.sha256(b"".join(path.read_bytes() for path in files if path.is_file())).hexdigest()
 
 

@@ -133,13 +133,14 @@ def nearest(problem: Problem, m: int) -> list[tuple[float, str]]:
         return sum(gaps) + (winner.scheme != weights.name)
 
     kind = problem.arch, weights.bits, problem.activations.operand_bytes, bool(problem.experts)
-    return sorted((distance(winner), winner.tiling) for winner in _winners(user_paths()).get(kind, ()))
+    return sorted((distance(winner), winner.tiling) for winner in _winners().get(kind, ()))
 
 
 @cache
-def _winners(paths: tuple[str, ...]) -> dict[Hashable, list[Winner]]:
+def _winners() -> dict[Hashable, list[Winner]]:
+    """Of the shipped tables alone, so that a user's table changes no kernel of a layer that it lacks."""
     winners: dict[Hashable, list[Winner]] = defaultdict(list)
-    for key, known in (entry for table in _tables(paths) for entry in table.items()):
+    for key, known in (entry for table in _tables(()) for entry in table.items()):
         if (found := _KEY.fullmatch(key)) and found["scheme"] in SCHEMES:
             weights = weight_format(Format(found["scheme"]))
             shape = int(found["e"] or 0), int(found["n"]), int(found["k"])

@@ -94,7 +94,9 @@ def test_a_table_overrules_picks_and_those_that_inherit_from_them(tmp_path, monk
     assert rankings == [8]
 
 
-@pytest.mark.parametrize("edited", ["kernels/space.py", "select/data/cost_weights.json"])
+@pytest.mark.parametrize(
+    "edited", ["kernels/space.py", "select/data/cost_weights.json", "select/data/sm_90a.json"]
+)
 def test_a_copy_of_kgen_shares_picks_until_it_is_edited(folder, tmp_path, edited):
     start([1])
     copy = shutil.copytree(ROOT / "kgen", tmp_path / "venv/kgen", copy_function=shutil.copyfile)

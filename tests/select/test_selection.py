@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -150,3 +151,20 @@ def test_a_missing_table_is_an_error(tmp_path, monkeypatch):
     monkeypatch.setenv("KGEN_TABLES", str(tmp_path / "gone.json"))
     with pytest.raises(kgen.KgenError, match="KGEN_TABLES: cannot read .*gone.json"):
         chosen(1)
+
+
+@pytest.mark.parametrize(("handicap", "wins"), [(1.02, True), (1.2, False)])
+def test_what_won_on_a_near_layer_decides_a_close_call(monkeypatch, handicap, wins):
+    near = Problem(kgen.Format("w4a16"), 6144 + 128, 4096, "sm_90a")
+    winner = next(iter(dispatch.neighbours(near, 16, False)))
+    assert winner.tiling == tables.points(replace(near, n=6144), False)[16]
+    monkeypatch.setattr(dispatch, "neighbours", lambda *_: {winner: 0.0})
+    monkeypatch.setattr(dispatch, "estimate", lambda spec, *_: handicap if spec == winner else 1.0)
+    assert (dispatch.DispatchTable(near, False)._pick(16) == winner) == wins
+
+
+def test_a_users_table_changes_no_kernel_of_another_layer(use):
+    beside = replace(LAYER, n=LAYER.n + 8)
+    before = dispatch.neighbours(beside, 16, False)
+    use({KEY: {16: slowest(16).tiling}})
+    assert before and dispatch.neighbours(beside, 16, False) == before
