@@ -34,12 +34,16 @@ def unrounded(x, w, bias=None, activation="silu"):
 @pytest.mark.parametrize("m", [1, 70])
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_it_is_as_near_to_float64_as_the_separate_calls(device, scheme, m):
-    w, x, bias = random_weight(scheme, N, K, device), normal(m, K, device=device), normal(N, device=device)
-    x = kgen.quantize_activation(x, w) if scheme == "w4a4" else x  # whose ties the reference breaks otherwise
-    gate, up = kgen.linear(x, w, bias).chunk(2, -1)
-    y, exact = kgen.gated_linear(x, w, bias), unrounded(x, w, bias)
-    assert y.shape == (m, N // 2) and y.dtype == torch.bfloat16
-    assert relative_error(y, exact) <= relative_error(F.silu(gate) * up, exact) < 0.02
+    w, bias, results = random_weight(scheme, N, K, device), normal(N, device=device), []
+    for seed in range(1 + 15 // m):  # one token's few outputs may round either way by luck
+        x = normal(m, K, device=device, seed=seed)
+        x = kgen.quantize_activation(x, w) if scheme == "w4a4" else x  # the reference breaks ties otherwise
+        gate, up = kgen.linear(x, w, bias).chunk(2, -1)
+        y = kgen.gated_linear(x, w, bias)
+        assert y.shape == (m, N // 2) and y.dtype == torch.bfloat16
+        results.append((y, F.silu(gate) * up, unrounded(x, w, bias)))
+    fused, separate, exact = map(torch.cat, zip(*results))
+    assert relative_error(fused, exact) <= relative_error(separate, exact) < 0.02
 
 
 @pytest.mark.parametrize("on_kernels", [True, False])

@@ -99,11 +99,12 @@ def test_every_choice_may_be_one_expert(device, scheme):
 def test_tokens_may_be_quantized_already_and_have_any_leading_shape(device, scheme, shape):
     x, (gate_up, down) = normal(*shape, HIDDEN, device=device), stacks(scheme, device)
     experts, weights = (each.view(*shape, 2) for each in routing(x.numel() // HIDDEN, 2, device))
-    y = kgen.moe(kgen.quantize_activation(x, gate_up), gate_up, down, experts, weights, activation="gelu")
-    expected = kgen.moe(
-        x.view(-1, HIDDEN), gate_up, down, experts.view(-1, 2), weights.view(-1, 2), activation="gelu"
-    )
-    assert y.shape == x.shape and relative_error(y.view(-1, HIDDEN), expected) < 0.004
+    y = kgen.moe(kgen.quantize_activation(x, gate_up), gate_up, down, experts, weights)
+    flat, rest = x.view(-1, HIDDEN), (gate_up, down, experts.view(-1, 2), weights.view(-1, 2))
+    assert torch.equal(y, kgen.moe(kgen.quantize_activation(flat, gate_up), *rest).view(x.shape))
+    # Floats may run on the other mainloop. FP8 sums then differ in their last bits, which flips later codes.
+    exact = in_float64(flat, *rest)
+    assert relative_error(y.view(-1, HIDDEN), exact) < 1.1 * relative_error(kgen.moe(flat, *rest), exact)
 
 
 @pytest.mark.parametrize("tokens", [1, 12])
