@@ -1,18 +1,21 @@
-"""Fit the cost model's weights to tuning journals, and say how good its picks are. Needs no GPU."""
+"""Fit the cost model's weights to tuning journals and survey.py's rows. Needs no GPU."""
 
 from __future__ import annotations
 
 import argparse
+import csv
 import json
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import geometric_mean
 
 import torch
 
 from kgen.formats import Format
-from kgen.jit.program import TYPICAL_SMS
+from kgen.formats.spelling import parse_format
+from kgen.jit.program import HOPPER, TYPICAL_SMS
 from kgen.kernels.mainloops import MAINLOOPS, Spec, parse_tiling
 from kgen.kernels.problem import Problem
 from kgen.select import cost
@@ -21,19 +24,32 @@ Point = tuple[Problem, int, bool]
 Times = dict[Point, dict[Spec, float]]
 
 _DOUBT = 0.04  # kernels whose estimates differ by this share count as picked with odds of e to 1
+_INERTIA = 1e-4  # holds each weight near its last value, where the measurements say little of it
+
+
+def _journal(lines: list[str]) -> Iterator[tuple[Point, str, float]]:
+    """Only schemes with their default options are read."""
+    for _, key, m, tiling, microseconds in map(json.loads, lines):
+        if microseconds and (found := re.fullmatch(r"(\w+) ([a-z0-9]+)_([\dx]+)( floats)?", key)):
+            *stack, n, k = map(int, found[3].split("x"))
+            problem = Problem(Format(found[2]), n, k, found[1], experts=sum(stack))
+            yield (problem, m, bool(found[4])), tiling, microseconds
+
+
+def _survey(lines: list[str]) -> Iterator[tuple[Point, str, float]]:
+    for format, n, k, m, floats, tiling, microseconds in csv.reader(lines):
+        problem = Problem(parse_format(format), int(n), int(k), HOPPER)
+        yield (problem, int(m), floats == "1"), tiling, float(microseconds)
 
 
 def read(paths: list[Path]) -> Times:
-    """Only schemes with their default options are read. A later line replaces an earlier one."""
+    """A later line replaces an earlier one."""
     times: Times = defaultdict(dict)
-    for line in (line for path in paths for line in path.read_text().splitlines()):
-        _, key, m, tiling, microseconds = json.loads(line)
-        if not microseconds or not (found := re.fullmatch(r"(\w+) ([a-z0-9]+)_([\dx]+)( floats)?", key)):
-            continue
-        *stack, n, k = map(int, found[3].split("x"))
-        problem = Problem(Format(found[2]), n, k, found[1], experts=sum(stack))
-        if spec := parse_tiling(problem, tiling):
-            times[problem, m, bool(found[4])][spec] = microseconds
+    for path in paths:
+        rows = _survey if path.suffix == ".csv" else _journal
+        for point, tiling, microseconds in rows(path.read_text().splitlines()):
+            if spec := parse_tiling(point[0], tiling):
+                times[point][spec] = microseconds
     return times
 
 
@@ -42,16 +58,18 @@ class _Mainloop:
 
     def __init__(self, times: Times, name: str) -> None:
         rows, places = [], []
-        for point, ((problem, m, floats), known) in enumerate(times.items()):
-            for spec, microseconds in known.items():
+        for point, ((problem, m, floats), timed) in enumerate(times.items()):
+            for spec, microseconds in timed.items():
                 if spec.mainloop == name:
                     resources, steps = cost.counts(spec, m, TYPICAL_SMS[problem.arch])
                     rows.append([*resources.values(), *steps.values(), floats * cost.quantizer_time(spec)])
-                    places.append((point, microseconds, microseconds / min(known.values())))
+                    places.append((point, microseconds, microseconds / min(timed.values())))
         self._names, self._sizes = [*resources, *steps], [len(resources), len(steps)]
         self._counts = torch.tensor(rows)
         self.places = torch.tensor(places)
-        self.logs = torch.tensor([0.0] * len(resources) + [-1.5] * len(steps), requires_grad=True)
+        known = json.loads(cost.WEIGHTS_FILE.read_text())[name]
+        self.start = torch.tensor([known.get(each, 0.2) for each in self._names]).clamp_min(0.01).log()
+        self.logs = self.start.clone().requires_grad_()
 
     def estimates(self) -> torch.Tensor:
         busy, rest = (self._counts[:, :-1] * self.logs.exp()).split(self._sizes, dim=1)
@@ -72,6 +90,7 @@ def fit(times: Times) -> dict[str, dict[str, float]]:
         optimizer.zero_grad()
         errors = (torch.cat([each.estimates() for each in mainloops.values()]) / measured).log()
         loss = ((errors.square() + 1e-3).sqrt() / slowness).mean()  # errors among the slow ones matter less
+        loss = loss + _INERTIA * sum((each.logs - each.start).square().sum() for each in mainloops.values())
         if step >= 800:
             odds = torch.exp(-(errors + slowness.log()) / _DOUBT)
             chances = odds / torch.zeros(len(times)).index_add(0, points, odds)[points]
@@ -93,10 +112,9 @@ def regret(times: Times) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("journals", nargs="+", type=Path)
-    times = read(parser.parse_args().journals)
-    weights = fit(times)
-    cost.WEIGHTS_FILE.write_text(json.dumps(weights, indent=1) + "\n")
+    parser.add_argument("measurements", nargs="+", type=Path, help="journals, or a survey's .csv")
+    times = read(parser.parse_args().measurements)
+    cost.WEIGHTS_FILE.write_text(json.dumps(fit(times), indent=1) + "\n")
     print(f"on these {len(times)} points its picks take {regret(times):.3f} times the best")
 
 
