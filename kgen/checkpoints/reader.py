@@ -10,7 +10,6 @@ import torch
 from kgen.checkpoints.methods import method_of
 from kgen.checkpoints.stored import Stored
 from kgen.errors import ArgumentError, ArgumentTypeError, naming_layer
-from kgen.formats import Format
 from kgen.weight import Weight
 
 _LINEAR = ("Linear",)
@@ -53,10 +52,6 @@ class Reader:
                 norm = stored.take(_NORM, "float", weight.shape[1]), layout.norm_eps
             stored.check_all_taken()
             return Loaded(weight, bias, norm)
-
-    def format_of(self, name: str, k: int) -> Format | None:
-        layout = self._method.layout(name, _LINEAR)
-        return layout.format_at(k) if layout else None
 
     def must_be_quantized(self, name: str, classes: Sequence[str] = _LINEAR) -> bool:
         """Whether a float weight under this name is not to be taken as it is."""

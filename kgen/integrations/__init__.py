@@ -1,1 +1,0 @@
-"""kgen at the extension points of other frameworks. Each module imports only its own."""
