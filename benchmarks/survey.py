@@ -62,8 +62,8 @@ def round_for(format: str, n: int, k: int, bucket: int, dice: random.Random) -> 
     """The cost model's favourites, the neighbours' winners, and a few from further down."""
     problem = Problem(parse_format(format), n, k, HOPPER)
     floats = len(problem.activations.prologues) == 1 and dice.random() < 0.7
-    ranked, near = dispatch.ranked(problem, bucket, floats), [*dispatch.neighbours(problem, bucket, floats)]
-    further = ranked[2:24]
+    ranked = dispatch.ranked(problem, bucket, floats)
+    near, further = [*dispatch.neighbours(problem, bucket, ranked)], ranked[2:24]
     specs = [*ranked[:2], *near[:2], *dice.sample(near, min(1, len(near)))]
     specs += dice.sample(further, min(5, len(further)))
     other = dice.randint(bucket // 2 + 1, bucket) if bucket < 512 else bucket * dice.randint(5, 12) // 8

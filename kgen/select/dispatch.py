@@ -36,9 +36,9 @@ def ranked(problem: Problem, m: int, floats: bool) -> list[Spec]:
     return sorted(usable, key=lambda spec: estimate(spec, m, TYPICAL_SMS[problem.arch]))
 
 
-def neighbours(problem: Problem, m: int, floats: bool) -> dict[Spec, float]:
-    """The candidates that measured fastest on the nearest problems, with their distances."""
-    usable = {spec.tiling: spec for spec in space.candidates(problem, m) if floats or not spec.takes_floats}
+def neighbours(problem: Problem, m: int, candidates: Iterable[Spec]) -> dict[Spec, float]:
+    """Those that measured fastest on the nearest problems, with their distances."""
+    usable = {spec.tiling: spec for spec in candidates}
     found: dict[Spec, float] = {}
     for distance, tiling in tables.nearest(problem, m):
         if tiling in usable and len(found) < _NEIGHBOURS:
@@ -122,11 +122,12 @@ class DispatchTable:
         return self._specs[bucket]
 
     def _pick(self, bucket: int) -> Spec:
-        shortlist = ranked(self._problem, bucket, self._floats)[:_SHORTLIST]
+        candidates = ranked(self._problem, bucket, self._floats)
+        shortlist = candidates[:_SHORTLIST]
         # A problem this narrow fills the card only with more tiles of tokens.
         if self._problem.n < 16 * TYPICAL_SMS[self._problem.arch]:
             shortlist += self._below(bucket)
-        distances = neighbours(self._problem, bucket, self._floats)
+        distances = neighbours(self._problem, bucket, candidates)
         return _fastest([*shortlist, *distances], bucket, distances)
 
     def choose(self, m: int, sms: int) -> Spec:

@@ -156,7 +156,7 @@ def test_a_missing_table_is_an_error(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("handicap", "wins"), [(1.02, True), (1.2, False)])
 def test_what_won_on_a_near_layer_decides_a_close_call(monkeypatch, handicap, wins):
     near = Problem(kgen.Format("w4a16"), 6144 + 128, 4096, "sm_90a")
-    winner = next(iter(dispatch.neighbours(near, 16, False)))
+    winner = next(iter(dispatch.neighbours(near, 16, dispatch.ranked(near, 16, False))))
     assert winner.tiling == tables.points(replace(near, n=6144), False)[16]
     monkeypatch.setattr(dispatch, "neighbours", lambda *_: {winner: 0.0})
     monkeypatch.setattr(dispatch, "estimate", lambda spec, *_: handicap if spec == winner else 1.0)
@@ -165,6 +165,7 @@ def test_what_won_on_a_near_layer_decides_a_close_call(monkeypatch, handicap, wi
 
 def test_a_users_table_changes_no_kernel_of_another_layer(use):
     beside = replace(LAYER, n=LAYER.n + 8)
-    before = dispatch.neighbours(beside, 16, False)
+    candidates = dispatch.ranked(beside, 16, False)
+    before = dispatch.neighbours(beside, 16, candidates)
     use({KEY: {16: slowest(16).tiling}})
-    assert before and dispatch.neighbours(beside, 16, False) == before
+    assert before and dispatch.neighbours(beside, 16, candidates) == before
