@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from kgen.checkpoints.method import Layout
 from kgen.checkpoints.methods import method_of
 from kgen.checkpoints.stored import Stored
 from kgen.errors import ArgumentError, ArgumentTypeError, naming_layer
@@ -38,7 +39,7 @@ class Reader:
         """The layer, on its tensors' device, or None if it is rightly an ordinary float layer."""
         with naming_layer(name):
             stored, layout = Stored(tensors, shape), self._method.layout(name, classes)
-            if stored.unquantized and not self.must_be_quantized(name, classes):
+            if stored.unquantized and not self._must_be_quantized(layout):
                 return None
             if layout is None:
                 raise ArgumentError(
@@ -53,9 +54,7 @@ class Reader:
             stored.check_all_taken()
             return Loaded(weight, bias, norm)
 
-    def must_be_quantized(self, name: str, classes: Sequence[str] = _LINEAR) -> bool:
-        """Whether a float weight under this name is not to be taken as it is."""
-        layout = self._method.layout(name, classes)
+    def _must_be_quantized(self, layout: Layout | None) -> bool:
         return layout is not None and (layout.reads_floats or self._method.lists_every_float_layer)
 
 
