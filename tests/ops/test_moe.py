@@ -102,9 +102,13 @@ def test_tokens_may_be_quantized_already_and_have_any_leading_shape(device, sche
     y = kgen.moe(kgen.quantize_activation(x, gate_up), gate_up, down, experts, weights)
     flat, rest = x.view(-1, HIDDEN), (gate_up, down, experts.view(-1, 2), weights.view(-1, 2))
     assert torch.equal(y, kgen.moe(kgen.quantize_activation(flat, gate_up), *rest).view(x.shape))
-    # Floats may run on the other mainloop. FP8 sums then differ in their last bits, which flips later codes.
     exact = in_float64(flat, *rest)
     assert relative_error(y.view(-1, HIDDEN), exact) < 1.1 * relative_error(kgen.moe(flat, *rest), exact)
+    # Floats may run on the other mainloop. A GPU's FP8 sums then differ a little, which flips codes.
+    if (scheme, device) != ("fp8", "cuda"):
+        y = kgen.moe(kgen.quantize_activation(x, gate_up), gate_up, down, experts, weights, activation="gelu")
+        expected = kgen.moe(flat, *rest, activation="gelu")
+        assert y.shape == x.shape and relative_error(y.view(-1, HIDDEN), expected) < 0.004
 
 
 @pytest.mark.parametrize("tokens", [1, 12])
