@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -23,9 +25,19 @@ _library = torch.library.Library("kgen", "DEF")
 def define(schema: str, run: Callable[..., Any], shape: Callable[..., Any], refusing: bool = True) -> None:
     name = _library.define(schema)
     _library.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"kgen::{name}", shape, lib=_library)
+    torch.library.register_fake(f"kgen::{name}", partial(_traced, shape), lib=_library)
     if refusing:
         torch.library.register_autograd(f"kgen::{name}", _backward, setup_context=_note_inputs, lib=_library)
+
+
+def _traced(shape: Callable[..., Any], *args: Any) -> Any:
+    """Under Inductor's PDL a kernel waits only for what the last one wrote, but kgen's let several overlap."""
+    from torch._inductor.config import triton
+
+    if getattr(triton, "enable_pdl", False):  # which torch 2.8 lacks
+        logging.getLogger("kgen").warning("kgen: turning off triton.enable_pdl, which could read stale data")
+        triton.enable_pdl = False
+    return shape(*args)
 
 
 def wants_gradient(*tensors: object) -> bool:

@@ -99,3 +99,17 @@ def test_two_streams_share_one_split_kernel():
                 kgen.linear(x, w, out=out)
     torch.cuda.synchronize()
     assert (outputs == expected).all()
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="Inductor has no PDL")
+def test_inductors_own_dependent_launch_is_turned_off_round_kgens_kernels(device, caplog):
+    from torch._inductor import config
+
+    w, x, seen = random_weight("w4a16", N, K, device), normal(8, K, device=device), []
+    options = {
+        "triton.enable_pdl": True,
+        "post_grad_custom_post_pass": lambda graph: seen.append(config.triton.enable_pdl),
+    }
+    assert torch.equal(torch.compile(lambda x: kgen.linear(x, w), options=options)(x), kgen.linear(x, w))
+    assert seen == [False]
+    assert "turning off triton.enable_pdl" in caplog.text
