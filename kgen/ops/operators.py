@@ -31,7 +31,7 @@ def define(schema: str, run: Callable[..., Any], shape: Callable[..., Any], refu
 
 
 def _traced(shape: Callable[..., Any], *args: Any) -> Any:
-    """Under Inductor's PDL a kernel waits only for what the last one wrote, but kgen's let several overlap."""
+    """Under Inductor's PDL a kernel waits only for what the last one wrote, but several of kgen's overlap."""
     from torch._inductor.config import triton
 
     if getattr(triton, "enable_pdl", False):  # which torch 2.8 lacks
