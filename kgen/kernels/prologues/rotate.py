@@ -15,6 +15,7 @@ from kgen.kernels.prologues.expand import ExpandSpec
 from kgen.kernels.prologues.norm import Quantizer
 
 _FEW_TOKENS = 128
+_MOST_SPANS = 7  # with more, the staged rows leave an SM too few warps
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,8 @@ class RotateSpec(Quantizer):
     @property
     def threads(self) -> int:
         """A span is one Hadamard block where it can be, and 512 to 4096 values."""
-        return min(256, max(32, min(max(self.hadamard, 2048), next_power_of_two(self.k)) // 16))
+        span = min(max(self.hadamard, 1024, ceil_div(self.k, _MOST_SPANS)), self.k)
+        return min(256, max(32, next_power_of_two(span) // 16))
 
     @property
     def spans(self) -> int:
