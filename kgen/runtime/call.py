@@ -60,6 +60,9 @@ class Call:
         late, top_k = spec.late_trigger(blocks, gpu.sm_count), m // tokens
         short_tokens, maps = spec.tensor_maps(gpu.tensor_map, m)
         prologues, scratch_bytes = self._placed(tokens, m)
+        passes, workspace = spec.passes(m), round_up(scratch_bytes, _LINE)
+        if passes and passes.workspace_bytes:
+            scratch_bytes = workspace + passes.workspace_bytes
         scratch_size, dense_pitch = ceil_div(scratch_bytes, dtype.itemsize), width * dtype.itemsize
         gemm, pack = self._gemm, GEMM_PARAMS.pack
         alignment, grouped = spec.out_alignment, problem.tokens_grouped
@@ -91,7 +94,8 @@ class Call:
             )
             biases = NOTHING if bias is None else strided(bias, routes is not None)
 
-            if prologues:  # they share one scratch tensor, since making one costs more than a launch
+            start = 0
+            if scratch_size:  # the steps share one scratch tensor, since making one costs more than a launch
                 scratch = x.new_empty(scratch_size)
                 start, named = scratch.data_ptr(), w.named if given is None else {**w.named, **given}
                 for step, offset, scales_offset, step_pitch in prologues:
@@ -117,7 +121,13 @@ class Call:
                 wide,
                 late,
             )
-            gemm(blocks, 1, maps(w.address, address, pitch, target, out_pitch) + packed if maps else packed)
+            if maps:
+                packed = maps(w.address, address, pitch, target, out_pitch) + packed
+            if passes:
+                for pass_blocks, prefix in passes.launches:
+                    gemm(pass_blocks, 1, prefix(start + workspace) + packed)
+            else:
+                gemm(blocks, 1, packed)
             y: Tensor = result if out is None or result is out else out.copy_(result)
             return y
 

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from kgen.kernels.mainloops.base import Spec as Spec
 from kgen.kernels.mainloops.mma import MmaSpec as MmaSpec
+from kgen.kernels.mainloops.multistage import MultistageSpec as MultistageSpec
 from kgen.kernels.mainloops.wgmma_rs import WgmmaRsSpec as WgmmaRsSpec
 from kgen.kernels.mainloops.wgmma_ss import WgmmaSsSpec as WgmmaSsSpec
 from kgen.kernels.problem import Problem
 
-MAINLOOPS: dict[str, type[Spec]] = {kind.mainloop: kind for kind in (MmaSpec, WgmmaRsSpec, WgmmaSsSpec)}
+MAINLOOPS: dict[str, type[Spec]] = {
+    kind.mainloop: kind for kind in (MmaSpec, MultistageSpec, WgmmaRsSpec, WgmmaSsSpec)
+}
 
 _LARGEST_OPTION = 1024
 

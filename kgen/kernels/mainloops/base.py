@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from kgen.jit.program import HOPPER, SHARED_BYTES
 from kgen.jit.structs import Struct
@@ -20,6 +20,13 @@ _LATE_TRIGGER_BYTES = 32 << 10  # a block that reads fewer is done sooner than a
 Describe = Callable[[int, int, int, int, int, int], bytes]  # `Gpu.tensor_map`
 # From the address of the weights, and the addresses and pitches of the tokens and the output.
 Maps = Callable[[int, int, int, int, int], bytes]
+
+
+class Passes(NamedTuple):
+    """The launches of a kernel that may hand partial results on to itself, through a workspace."""
+
+    workspace_bytes: int
+    launches: Sequence[tuple[int, Callable[[int], bytes]]]  # blocks, and what packs `maps` from its address
 
 
 @dataclass(frozen=True)
@@ -142,6 +149,10 @@ class Spec:
     def tensor_maps(self, describe: Describe, m: int) -> tuple[int, Maps | None]:
         """The height of the tokens' short box, and what packs `maps` for a launch."""
         return 0, None
+
+    def passes(self, m: int) -> Passes | None:
+        """None for one launch of `grid`, with its tensor maps."""
+        return None
 
     def late_trigger(self, blocks: int, sms: int) -> bool:
         """Whether the next kernel should start only once this one is past its PDL wait.

@@ -103,11 +103,7 @@ DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "me
 // Returns once this thread's stores have read their shared memory.
 DEVICE void wait_for_store_reads() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
-// Four matrices of 8 rows by 16 bytes. Lane 8 i + r gives the address of row r of matrix i.
-DEVICE void load_matrices(u32 (&d)[4], const void* row) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {{ operands(0, 4) }}, [%4];"
-               : {{ constraints("=r", "d", 4) }} : "r"(shared_address(row)) : "memory");
-}
+{% include "ptx/load_matrices.cuh" %}
 // No memory clobber, so that loads can move past it. It keeps its order with the fences, which are volatile.
 template <bool TRANSPOSED> DEVICE void store_matrices(void* row, const u32 (&a)[4]) {
   if constexpr (TRANSPOSED)

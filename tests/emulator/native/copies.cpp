@@ -55,14 +55,14 @@ template <class Move> void start_transfer(Block& block, int offset, int bytes, v
 
 }  // namespace
 
-void copy_async(void* to, const void* from) {
+void copy_async(void* to, const void* from, bool inside) {
   NOTE_CALLER();
-  check_global(from, CHUNK, READ, CHUNK);
+  if (inside) check_global(from, CHUNK, READ, CHUNK);
   int offset = shared_offset(to, CHUNK, CHUNK);
   Block& block = *self->block;
   begin_async(block, offset, CHUNK, WRITE);
   self->copies.open.push_back([=, &block] {
-    memcpy(block.shared + offset, from, CHUNK);
+    fill_chunk(block.shared + offset, from, inside * CHUNK);
     end_async(block, offset, CHUNK, WRITE);
   });
 }

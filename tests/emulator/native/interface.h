@@ -50,7 +50,7 @@ void wait(void* barrier, int parity);
 // copies.cpp
 void copy_word_async(void* to, const void* from);
 void arrive_after_copies(void* barrier);
-void copy_async(void* to, const void* from);
+void copy_async(void* to, const void* from, bool inside = true);
 void commit_copies();
 void wait_for_copies(int pending);
 void load_box(void* to, const void* map, int column, int row, void* barrier, u32 ranks);

@@ -71,6 +71,12 @@ WRAPPER void wait(Barrier& b, int parity) { emu::wait(&b, parity); }
 WRAPPER void wait_idly(Barrier& b, int parity) { emu::wait(&b, parity); }
 
 WRAPPER Chunk load_once(const void* p) { return *static_cast<const Chunk*>(p); }
+WRAPPER void copy_chunk_if(bool wanted, void* to, const void* from, bool inside = true) {
+  if (wanted) emu::copy_async(to, from, inside);
+}
+WRAPPER void copy_word_if(bool wanted, void* to, const void* from) {
+  if (wanted) emu::copy_word_async(to, from);
+}
 template <int PENDING> WRAPPER void wait_for_copies() { emu::wait_for_copies(PENDING); }
 WRAPPER void load_box(void* to, const TensorMap& map, int column, int row, Barrier& b) {
   emu::load_box(to, &map, column, row, &b, 1 << cluster_rank());

@@ -1,0 +1,222 @@
+"""The multistage mainloop: mma.sync on tall tiles, for batches and prefill where wgmma cannot serve."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
+from math import gcd
+from typing import ClassVar
+
+from kgen.common.forks import cached_property
+from kgen.common.sizes import FLOAT_BYTES, ceil_div
+from kgen.formats import WeightFormat
+from kgen.formats.weights.lanes import SEGMENT_BYTES
+from kgen.jit.program import TYPICAL_SMS
+from kgen.jit.structs import Field, Struct
+from kgen.kernels.mainloops.base import SM_REGISTERS, Passes, Spec, edges
+from kgen.kernels.mainloops.wgmma_rs import WgmmaRsSpec
+from kgen.kernels.mainloops.wgmma_ss import WgmmaSsSpec
+from kgen.kernels.mainloops.work import Counts, Pipeline, Work
+from kgen.kernels.problem import Problem
+from kgen.kernels.routing import busiest, most_token_tiles
+
+_MOST_STAGES = 8
+_MOST_SPLIT = 16
+_SPLITS = (2, 3, 4, 5, 6, 8)
+# Tokens and channels of a tile, and its warps along M, N and K.
+_TILES = (
+    (64, 64, 1, 2, 2),
+    (64, 128, 1, 4, 1),
+    (64, 128, 1, 4, 2),
+    (64, 192, 1, 4, 2),
+    (64, 256, 1, 8, 1),
+    (128, 128, 2, 4, 1),
+    (128, 128, 1, 4, 2),
+    (128, 256, 1, 8, 1),
+    (128, 256, 2, 4, 1),
+)
+
+
+@dataclass(frozen=True)
+class MultistageSpec(Spec):
+    """mma.sync, fed by a ring of cp.async. templates/mainloops/multistage.cu explains the options."""
+
+    tokens: int
+    channels: int
+    warps_m: int
+    warps_n: int
+    warps_k: int
+    fields: int  # in a stage
+    split: int = 1  # split-K
+    resident: int = 1  # blocks per SM
+
+    mainloop: ClassVar = "multistage"
+    template: ClassVar = "mainloops/multistage.cu"
+    ptx: ClassVar = ("mma", "load_matrices", "predicated_copies")
+    workspace: ClassVar = Struct(
+        "Workspace",
+        Field("bool", "filled", "by the launch before, so that this one only adds up what it holds"),
+        Field("u8*", "partials"),
+        alignment=64,
+    )
+    maps: ClassVar = Struct("Prefix", Field(workspace, "workspace"))
+    cluster: ClassVar = 1
+    staging: ClassVar = 0
+    fused: ClassVar = False
+
+    @property
+    def cluster_channels(self) -> int:
+        return self.channels
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps_m * self.warps_n * self.warps_k
+
+    @property
+    def decoding_threads(self) -> int:
+        return self.threads
+
+    @property
+    def row_tiles(self) -> int:
+        return self.tokens // self.warps_m // 16
+
+    @property
+    def octets(self) -> int:
+        return self.channels // self.warps_n // 8
+
+    @property
+    def weave(self) -> int:
+        return gcd(self.octets // self.problem.epilogue.parts, 4)
+
+    @property
+    def out_alignment(self) -> int:
+        size = FLOAT_BYTES[self.problem.out_dtype]
+        return size * gcd(self.problem.out_n, 2 * self.weave, 16 // size)
+
+    @property
+    def promotes(self) -> bool:
+        """Only 16-bit operands can take a group's scale, and a drop-in's must not be rounded so."""
+        weights = self.problem.weights
+        scalable = weights.grouped and not (self.problem.activations.quantized or weights.borrowed)
+        return weights.promoted and not scalable
+
+    @property
+    def copies_weights(self) -> bool:
+        return self.problem.weights_aligned and self.problem.weights.loader == WeightFormat.loader
+
+    # Its ring.
+
+    @property
+    def weight_fields(self) -> int:
+        weights = self.problem.weights
+        return weights.fields if weights.decodes else self.fields
+
+    def _weight_stages(self, stages: int) -> int:
+        return 1 + ceil_div((stages - 1) * self.fields, self.weight_fields)
+
+    @cached_property
+    def _weight_stage_bytes(self) -> int:
+        problem, weights = self.problem, self.problem.weights
+        k = weights.block_k * self.weight_fields // weights.fields
+        groups = ceil_div(k, problem.group_k) * weights.group_bytes if weights.grouped else 0
+        return self.channels * (k * weights.bits // 8 + groups)
+
+    def _shared_bytes(self, stages: int) -> int:
+        ring = stages * self.tokens * self.fields * SEGMENT_BYTES
+        ring += self._weight_stages(stages) * self._weight_stage_bytes
+        partials = 4 * self.tokens * self.channels * (self.warps_k - 1)
+        factors = 4 * (2 * self.channels + self.tokens)
+        fixed = self.problem.schedule_bytes + self.problem.weights.decoder_bytes + 256  # the last for padding
+        return max(ring, partials) + factors + fixed
+
+    @cached_property
+    def stages(self) -> int:
+        room = self._shared_room(self.resident)
+        return next((count for count in range(_MOST_STAGES, 2, -1) if self._shared_bytes(count) <= room), 2)
+
+    @property
+    def weight_stages(self) -> int:
+        return self._weight_stages(self.stages)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self._shared_bytes(self.stages)
+
+    @property
+    def registers(self) -> int:
+        """What a thread needs so as not to spill, with a margin."""
+        return 4 * self.row_tiles * self.octets * (1 + self.promotes) + 56
+
+    def fault(self) -> str | None:
+        problem, weights = self.problem, self.problem.weights
+        if min(self.options.values()) < 1:
+            return "its sizes must be positive"
+        if self.tokens % (16 * self.warps_m) or self.channels % (16 * self.warps_n * problem.epilogue.parts):
+            return "each warp must have whole sixteens of tokens, and of each part's channels"
+        if self.warps_k > 2 or self.threads > 1024:
+            return "at most two warps share a field, and a block has at most 1024 threads"
+        if weights.fields % self.fields or self.fields & (self.fields - 1):
+            return "a stage must be a power of two of fields, and divide a block"
+        if self.split > min(problem.blocks, _MOST_SPLIT):
+            return f"split-K takes up to {_MOST_SPLIT} blocks, with some of K for each"
+        if weights.grouped and weights.group_bytes % 4:
+            return "it copies groups in whole words"
+        most_registers = min(255, SM_REGISTERS // (self.threads * self.resident) // 8 * 8)
+        if self.registers > most_registers or self.shared_bytes > self._shared_room(self.resident):
+            return "it needs more registers or shared memory than an SM has"
+        return super().fault()
+
+    # Its candidates.
+
+    @classmethod
+    def serves(cls, problem: Problem) -> bool:
+        if WgmmaRsSpec.serves(problem) or WgmmaSsSpec.serves(problem):
+            return False
+        return cls(problem, *_TILES[0], fields=1).fault() is None
+
+    @classmethod
+    def candidates(cls, problem: Problem, m: int, alone: bool) -> Iterator[Spec]:
+        tokens = busiest(problem, m)
+        for tile, fields, resident in product(_TILES, (1, 2, 4), (1, 2)):
+            whole = cls(problem, *tile, fields, resident=resident)
+            if tokens <= whole.tokens // 2 or whole.fault():
+                continue
+            yield whole
+            room = 2 * resident * TYPICAL_SMS[problem.arch] // whole._tiles(m)
+            yield from (cls(problem, *tile, fields, split, resident) for split in _SPLITS if split <= room)
+
+    def edge_ks(self, longest: int) -> dict[str, int]:
+        weights = self.problem.weights
+        ring = ceil_div(self.stages * self.fields, weights.fields) * weights.block_k
+        return edges((self.split - 1) * weights.block_k, weights.block_k, self.split * ring)
+
+    # Its cost.
+
+    def count(self, work: Work, resources: Counts, steps: Counts) -> None:
+        pass
+
+    @property
+    def pipeline(self) -> Pipeline:
+        rounds = ceil_div(self.problem.blocks, self.split)
+        return Pipeline(rounds, self.stages, self.weight_stages, self.problem.blocks / (rounds * self.split))
+
+    # Its launch.
+
+    def _tiles(self, m: int) -> int:
+        return most_token_tiles(self.problem, m, self.tokens) * ceil_div(self.problem.n, self.channels)
+
+    def grid(self, m: int, sms: int) -> int:
+        return self._tiles(m) * self.split
+
+    def late_trigger(self, blocks: int, sms: int) -> bool:
+        return True  # it loads nothing before its PDL wait
+
+    def passes(self, m: int) -> Passes:
+        pack = self.workspace.pack
+        if self.split == 1:
+            return Passes(0, [(self._tiles(m), partial(pack, False))])
+        blocks, adders = self._tiles(m) * self.split, self._tiles(m) * self.row_tiles
+        launches = [(blocks, partial(pack, False)), (adders, partial(pack, True))]
+        return Passes(4 * self.tokens * self.channels * blocks, launches)

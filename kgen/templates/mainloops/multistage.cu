@@ -1,0 +1,137 @@
+{% include "prelude.cuh" %}
+
+{{ spec.workspace.declaration }}
+
+{% include "mainloops/gemm.cuh" %}
+
+// The multistage mainloop: mma.sync on tall tiles. Tokens are operand A, and weights are decoded into operand B.
+//
+//   global --cp.async--> ring --ldmatrix--> registers --decode--> mma.sync
+//            STAGES - 1 stages ahead        one step ahead
+//
+// A step is 32 bytes of K: half a field. The warps share a tile as WARPS_M x WARPS_N, and with two WARPS_K
+// each takes one half of every field. SPLIT_K blocks take a run of K each and leave their accumulators in a
+// workspace, and a second launch adds those up in order.
+constexpr int WARPS_M = {{ spec.warps_m }};
+constexpr int WARPS_N = {{ spec.warps_n }};
+constexpr int WARPS_K = {{ spec.warps_k }};
+constexpr int SPLIT_K = {{ spec.split }};
+constexpr int STAGE_FIELDS = {{ spec.fields }};
+constexpr int STAGES = {{ spec.stages }};
+constexpr int WEIGHT_FIELDS = {{ spec.weight_fields }};  // a stage of weights: a whole block, if they need decoding
+constexpr int WEIGHT_STAGES = {{ spec.weight_stages }};
+constexpr bool GROUPS_STAGED = {{ weights.grouped }};  // they travel with the weights
+constexpr bool PROMOTES = {{ spec.promotes }};  // or else any group's scale goes into the decoded weights
+
+constexpr int ROW_TILES = TOKENS / WARPS_M / 16;  // a warp's tokens, in sixteens
+constexpr int OCTETS = CHANNELS / WARPS_N / 8;  // and its weight rows, in eights
+constexpr int OUT_OCTETS = OCTETS / PARTS;
+constexpr int WEAVE = {{ spec.weave }};  // octets whose rows interleave, so that a lane's outputs are neighbours
+constexpr int RUN_FIELDS = GROUP_K ? smaller(GROUP_K / FIELD_K, FIELDS) : FIELDS;  // fields under one scale
+constexpr int HALVES = 2 / WARPS_K;  // of a field, that one warp takes
+constexpr int STAGE_STEPS = STAGE_FIELDS * HALVES;
+
+// The weight row, within a warp's share of one part, that is this column of an octet.
+DEVICE u32 woven(u32 octet, u32 column) {
+  return octet / WEAVE * 8 * WEAVE + column / 2 * 2 * WEAVE + octet % WEAVE * 2 + column % 2;
+}
+
+// Where a warp works within the block's tile.
+struct Warp {
+  u32 token, channel, k;
+  DEVICE explicit Warp(u32 index)
+      : token(index / WARPS_N % WARPS_M * 16 * ROW_TILES), channel(index % WARPS_N * 8 * OUT_OCTETS),
+        k(WARPS_K == 1 ? 0 : index / (WARPS_M * WARPS_N)) {}
+};
+
+using RowTile = Accumulator[OCTETS][4];
+using Accumulators = RowTile[ROW_TILES];
+
+{% include "mainloops/multistage/panel.cuh" %}
+
+{% if not spec.copies_weights %}
+{% include weights.loader | string %}
+
+{% endif %}
+{% include "mainloops/multistage/ring.cuh" %}
+
+{% include "mainloops/multistage/multiply.cuh" %}
+
+{% include "mainloops/multistage/store.cuh" %}
+
+struct Shared {
+  union {
+    Ring ring;
+    Quad partials[WARPS_K == 1 ? 1 : TOKENS * CHANNELS / 4];
+  };
+  Factors factors;
+  Schedule schedule;
+};
+
+// Leaves the totals with the warps that took the first halves.
+DEVICE void add_halves(Shared& s, Accumulators& acc, Warp warp) {
+  Quad* own = s.partials + threadIdx.x % TILE_THREADS;
+  ptx::sync_block();  // every warp has left the ring
+#pragma unroll
+  for (int row_tile = 0; row_tile < ROW_TILES; ++row_tile)
+    if (warp.k == 1) put_partials(own + row_tile * ROW_TILE_QUADS, acc[row_tile]);
+  ptx::sync_block();
+#pragma unroll
+  for (int row_tile = 0; row_tile < ROW_TILES; ++row_tile)
+    if (warp.k == 0) add_partials(acc[row_tile], own + row_tile * ROW_TILE_QUADS);
+}
+
+// A thread's place in the workspace, which is [tiles][SPLIT_K][ROW_TILES][ROW_TILE_QUADS].
+DEVICE Quad* workspace_at(const Params& p, u32 tile, int split, int row_tile) {
+  const i64 index = (i64(tile) * SPLIT_K + split) * ROW_TILES + row_tile;
+  return reinterpret_cast<Quad*>(p.workspace.partials) + index * ROW_TILE_QUADS + threadIdx.x;
+}
+
+// The second launch has a block for each of a tile's ROW_TILES.
+DEVICE void add_splits(const Params& p, Shared& s, u32 index, Tile tile, Warp warp) {
+  const int row_tile = blockIdx.x % ROW_TILES;
+  const bool stores = warp.k == 0 && has_tokens(tile, warp, row_tile);
+  const PendingFactors factors(p, tile);
+  RowTile acc = {};
+  if (stores) {
+#pragma unroll(smaller(SPLIT_K, 32 / OCTETS))
+    for (int split = 0; split < SPLIT_K; ++split) add_partials(acc, workspace_at(p, index, split, row_tile));
+  }
+  factors.publish(s.factors);
+  ptx::sync_block();
+  if (stores) store(p, s.factors, Scaling(p), acc, tile, warp, row_tile);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.resident }})
+{{ spec.name }}(const __grid_constant__ Params p) {
+  Shared& s = shared<Shared, DECODER_BYTES>();
+  const Warp warp(ptx::shuffle(threadIdx.x / 32, 0));  // tells the compiler that it is uniform
+  const bool adding = SPLIT_K > 1 && p.workspace.filled;
+  const u32 index = adding ? blockIdx.x / ROW_TILES : blockIdx.x / SPLIT_K;
+  const int split = blockIdx.x % SPLIT_K;
+
+  ptx::wait_for_inputs();
+  ptx::launch_dependents();
+  if (!s.schedule.prepare(p, index)) return;
+  const Tile tile = s.schedule.at(p, index);
+  if (adding) return add_splits(p, s, index, tile, warp);
+
+  const Weights w = weights_of(p, tile.expert);
+  const int first_block = split * BLOCKS / SPLIT_K, end_block = (split + 1) * BLOCKS / SPLIT_K;
+  Producer producer(p, w, s.ring, tile, end_block);
+  producer.start(first_block);
+  if (SPLIT_K == 1) PendingFactors(p, tile).publish(s.factors);
+
+  Accumulators acc = {};
+  Consumer(p, w, s.ring, tile, warp).run(acc, producer, first_block, end_block);
+  if (WARPS_K > 1) add_halves(s, acc, warp);
+  if (warp.k > 0) return;
+
+  const Scaling scaling(p);
+#pragma unroll
+  for (int row_tile = 0; row_tile < ROW_TILES; ++row_tile) {
+    if (!has_tokens(tile, warp, row_tile)) break;
+    if (SPLIT_K > 1) put_partials(workspace_at(p, index, split, row_tile), acc[row_tile]);
+    else store(p, s.factors, scaling, acc[row_tile], tile, warp, row_tile);
+  }
+}
