@@ -12,7 +12,7 @@ from kgen.formats.activations.int8 import Int8Activations
 from kgen.formats.format import Format
 from kgen.formats.parts import SHARED, Part
 from kgen.formats.registry import SCHEMES, class_of
-from kgen.formats.weights import codebook, fp8, microscaled, signed, table, unsigned
+from kgen.formats.weights import binary, codebook, fp8, microscaled, signed, signed_groups, table, unsigned
 from kgen.formats.weights.base import WeightFormat
 from kgen.formats.weights.grouped import GroupedFormat
 from kgen.formats.weights.levels import LevelFormat
@@ -63,15 +63,16 @@ def register_format(format: Kind) -> Kind:
 
 
 def weight_format(format: Format) -> WeightFormat:
-    weights: WeightFormat = class_of(format.scheme)(format)
+    weights: WeightFormat = class_of(format.scheme).variant(format)(format)
     return weights
 
 
 for _scheme in (
     codebook.W4A4,
-    *(signed.W2A8, signed.W4A8, signed.W8A8),
-    *(unsigned.W2A16, unsigned.W3A16, unsigned.W4A16, unsigned.W8A16),
-    fp8.Fp8,
+    *(signed_groups.GroupedW2A8, signed_groups.GroupedW4A8, signed.W8A8, signed_groups.W4AFp8),
+    *(binary.W1A16, unsigned.W2A16, unsigned.W3A16, unsigned.W4A16),
+    *(unsigned.W5A16, unsigned.W6A16, unsigned.W7A16, unsigned.W8A16),
+    *(fp8.Fp8, fp8.Fp8A16, microscaled.Mxfp8),
     *(microscaled.Mxfp4, microscaled.Nvfp4, table.Nf4, table.Fp4),
 ):
     register_format(_scheme)

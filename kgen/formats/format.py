@@ -44,6 +44,10 @@ class Format:
             return self.options[name]
         raise AttributeError(f"this Format has no attribute {name!r}")
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle lacks the options that its scheme has gained since."""
+        vars(self).update(vars(Format(state["scheme"], **dict(state["_options"]))))
+
     def __repr__(self) -> str:
         changed = (f"{name}={value!r}" for name, value in changed_options(self).items())
         return f"Format({', '.join([repr(self.scheme), *changed])})"

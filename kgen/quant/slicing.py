@@ -26,7 +26,7 @@ def cut_columns(plain: PlainWeight, start: int, stop: int) -> PlainWeight:
         raise ArgumentError(f"dim must not be K's for {format.scheme}, whose rotation mixes all of K")
     by_column = {name: part.columns for name, part in plain.parts.items() if part.columns}
     plain = plain.replaced(codes=plain.codes[:, start:stop])
-    if not (plain.weights.grouped and by_column):
+    if not (by_column and "g_idx" in plain.weights.parts(1, 1)):
         parts = {
             name: plain.tensors[name][:, _entries(start, stop, size)] for name, size in by_column.items()
         }
@@ -38,7 +38,10 @@ def cut_columns(plain: PlainWeight, start: int, stop: int) -> PlainWeight:
         g_idx = torch.arange(start, stop, device=plain.codes.device) // format.group_size
     if not whole:  # what is left of each group may fit smaller groups that repeat its scales
         format = fitting_format(format, g_idx.unique(return_counts=True)[1].tolist())
-    return regrouped(plain.replaced(format), g_idx)
+    plain = regrouped(plain.replaced(format), g_idx)
+    return (
+        plain.generalized() if plain.weights.misfit(plain.tensors) else plain
+    )  # other scales now share a block
 
 
 def _entries(start: int, stop: int, size: int) -> slice:

@@ -24,7 +24,7 @@ def pack(plain: PlainWeight) -> dict[str, torch.Tensor]:
     codes = plain.codes.new_empty((n, weights.row_bytes(k)), dtype=torch.uint8)
     for rows in row_chunks(n, k):
         codes[rows] = weights.pack_codes(plain.codes[rows].view(torch.uint8))
-    parts = weights.pack_parts(plain.part_tensors)
+    parts = weights.pack_parts(weights.spread_parts(plain.part_tensors, n))
     return {"codes": codes} | {
         name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in parts.items()
     }

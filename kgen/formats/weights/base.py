@@ -33,6 +33,11 @@ class WeightFormat:
     options: ClassVar[Mapping[str, tuple[Any, ...]]] = {}  # each one's values, the default first
     code_dtype: ClassVar[str] = "uint8"  # a name in torch
 
+    @classmethod
+    def variant(cls, format: Format) -> type[WeightFormat]:
+        """The class that serves these options, where they change more than a property can."""
+        return cls
+
     @cached_property
     def activations(self) -> ActivationFormat:
         return FloatActivations()
@@ -47,6 +52,13 @@ class WeightFormat:
     decoder_bytes: ClassVar[int] = 0  # of shared memory that the decoder keeps: a multiple of 1024
     grouped: ClassVar[bool] = False  # whether each row has scales of its own along K
     promoted: ClassVar[bool] = False  # whether a group's MMA result needs scaling, unless its operands had it
+
+    scaling_decode_instructions: ClassVar[float] = 0.0
+
+    @property
+    def scaling_decoder(self) -> str | Path | None:
+        """A second decoder, which rounds scaled weights to 8-bit operands and so spares a tile promotion."""
+        return None
 
     @property
     def group_bytes(self) -> int:
@@ -189,6 +201,10 @@ class WeightFormat:
         """The padding comes back too."""
         blocks = packed.view(len(packed), -1, self.block_bytes)
         return lanes.from_lanes(blocks, self.bits, self.activations.operand_bytes).flatten(1)
+
+    def spread_parts(self, parts: Tensors, n: int) -> Tensors:
+        """What `pack_parts` takes: with an entry for each row, where kernels want one and rows share it."""
+        return parts
 
     def pack_parts(self, parts: Tensors) -> Tensors:
         """All but the codes. The result may share memory with `parts`."""

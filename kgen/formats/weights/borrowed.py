@@ -86,6 +86,7 @@ class _Repacked(UnsignedFormat):
 
 
 _ROW_MAJOR = {"rows": _Rows, "bytes": _Bytes}
+_REPACKED = ("w2a16", "w3a16", "w4a16", "w8a16")
 _STORAGES = ("packed", *_ROW_MAJOR, "bitnet")
 
 
@@ -99,7 +100,7 @@ def laid_out(
     """The inverse of `layout_fields`."""
     if storage not in _STORAGES:
         raise ArgumentError(f"storage must be one of {', '.join(_STORAGES)}; got {storage!r}")
-    scheme = class_of(format.scheme)
+    scheme = class_of(format.scheme).variant(format)
     wanted = {"storage": storage != "packed", "scale_rows": scale_rows != FP8_BLOCK, "exact": exact}
     if storage == "bitnet" and scheme is W2A8 and sum(wanted.values()) == 1:
         return BitnetTiles(
@@ -136,9 +137,9 @@ def layouts_of(format: Format, n: int, out_dtype: str) -> Iterator[WeightFormat]
     if format in (Format("w4a4"), Format("w8a8"), Format("fp8")):
         heights = (1, FP8_BLOCK) if format.scheme == "fp8" else (FP8_BLOCK,)
         yield from (laid_out(format, storage, scale_rows=rows) for storage in _ROW_MAJOR for rows in heights)
-    if format.scheme == "w2a8" and n % 16 == 0:
+    if format == Format("w2a8") and n % 16 == 0:
         yield laid_out(format, "bitnet")
-    if format.options.get("scale_bits") == 32 and out_dtype == "f32":
+    if format.scheme in _REPACKED and format.scale_bits == 32 and out_dtype == "f32":
         yield laid_out(format, exact=True)
 
 

@@ -13,7 +13,7 @@ from typing import Any
 from kgen.common.forks import cached_property
 from kgen.common.lazy import torch
 from kgen.common.sizes import ceil_div, round_up
-from kgen.common.tensors import spread
+from kgen.common.tensors import in_groups, spread
 from kgen.formats.parts import SHARED, Dice, Part, Tensors
 from kgen.formats.weights.base import WeightFormat
 
@@ -98,6 +98,12 @@ class GroupedFormat(WeightFormat):
 
     def from_words(self, words: torch.Tensor, packed: Tensors, k: int) -> Tensors:
         return {"scales": words.view(torch.float32) * packed["scales"][:, None]}
+
+
+def group_means(rows: torch.Tensor, size: int) -> torch.Tensor:
+    """float32 [rows, groups]. The last group may be short."""
+    counts = in_groups(torch.ones_like(rows[0]), size).sum(-1)
+    return (in_groups(rows, size).sum(-1, dtype=torch.float64) / counts).float()
 
 
 def _row_powers(scales: torch.Tensor) -> torch.Tensor:

@@ -2,13 +2,15 @@
 
 A block is a run of 64-byte segments, and a segment is cut into lanes as wide as one tensor-core operand. Each
 lane holds one code from each of several fields, so that a shift and a mask of the whole segment give a field:
-64 bytes of operands for consecutive k.
+64 bytes of operands for consecutive k. Where codes do not fill a lane, the spare bits at the top of each
+segment's lanes are strung together, and hold the block's last fields.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from kgen.common.lazy import torch
-from kgen.errors import ArgumentError
 
 SEGMENT_BYTES = 64  # the unit of the fragment contract: see docs/architecture.md
 
@@ -20,27 +22,32 @@ def to_lanes(blocks: torch.Tensor, bits: int, lane_bytes: int) -> torch.Tensor:
     lanes = by_field.new_zeros((*blocks.shape[:2], segments, by_field.shape[-1]))
     for slot in range(per_lane):
         lanes |= by_field[:, :, slot : segments * per_lane : per_lane] << slot * bits
-    if fields > segments * per_lane:  # the last field takes the top bit of each segment
-        for bit in range(segments):
-            lanes[:, :, bit] |= (by_field[:, :, -1] >> bit & 1) << 15
+    for field, bit, segment, place in _spare_bits(bits, per_lane, segments, fields):
+        lanes[:, :, segment] |= (by_field[:, :, field] >> bit & 1) << place
     return lanes.view(torch.uint8)
 
 
 def from_lanes(blocks: torch.Tensor, bits: int, lane_bytes: int) -> torch.Tensor:
     lane_type, per_lane, segments, fields = _geometry(blocks.shape[-1] * 8 // bits, bits, lane_bytes)
     lanes = blocks.unflatten(-1, (segments, SEGMENT_BYTES)).view(lane_type)
-    by_field = blocks.new_empty((*lanes.shape[:2], fields, lanes.shape[-1]))
+    by_field = blocks.new_zeros((*lanes.shape[:2], fields, lanes.shape[-1]))
     for slot in range(per_lane):
         by_field[:, :, slot : segments * per_lane : per_lane] = lanes >> slot * bits & (1 << bits) - 1
-    if fields > segments * per_lane:
-        by_field[:, :, -1] = sum((lanes[:, :, bit] >> 15 & 1) << bit for bit in range(segments))
+    for field, bit, segment, place in _spare_bits(bits, per_lane, segments, fields):
+        by_field[:, :, field] |= (lanes[:, :, segment] >> place & 1).byte() << bit
     return by_field
 
 
 def _geometry(block_k: int, bits: int, lane_bytes: int) -> tuple[torch.dtype, int, int, int]:
     """A lane's type, the whole codes in a lane, and the segments and the fields of a block."""
-    per_lane, spare = divmod(8 * lane_bytes, bits)
     segments, fields = block_k * bits // 8 // SEGMENT_BYTES, block_k * lane_bytes // SEGMENT_BYTES
-    if spare and (lane_bytes, spare, segments) != (2, 1, bits):
-        raise ArgumentError(f"codes of {bits} bits do not fill lanes of {8 * lane_bytes}: they need a packer")
-    return torch.uint8 if lane_bytes == 1 else torch.int16, per_lane, segments, fields
+    return torch.uint8 if lane_bytes == 1 else torch.int16, 8 * lane_bytes // bits, segments, fields
+
+
+def _spare_bits(bits: int, per_lane: int, segments: int, fields: int) -> Iterator[tuple[int, int, int, int]]:
+    """For each bit of the last fields: its field and its place in the code, then its segment and its place."""
+    whole = segments * per_lane
+    count = (fields - whole) * bits
+    for index in range(count):
+        segment, place = divmod(index, count // segments)
+        yield whole + index // bits, index % bits, segment, per_lane * bits + place

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from kgen.common.lazy import torch
@@ -10,6 +11,8 @@ from kgen.errors import ArgumentError
 from kgen.formats.format import Format, as_format
 from kgen.formats.parts import Dice, Part, Tensors
 from kgen.formats.weights.grouped import GroupedFormat
+
+Fit = Callable[["torch.Tensor"], "torch.Tensor"]  # from the scales that groups need to those a format holds
 
 
 @dataclass(frozen=True)
@@ -60,17 +63,8 @@ class UnsignedFormat(GroupedFormat):
         )
 
     def quantize(self, rows: torch.Tensor, shared: Tensors) -> Tensors:
-        k, top, symmetric = rows.shape[1], (1 << self.bits) - 1, self.format.symmetric
-        groups = in_groups(rows, self.group_size or k)
-        low, high = groups.amin(-1).clamp_max(0), groups.amax(-1).clamp_min(0)  # zero is always a level
-        spans = 2 * torch.maximum(-low, high) if symmetric else high - low
-        scales = (spans / top).clamp_min(TINY)
-        if self.format.scale_bits == 16:
-            # Up, so that the span stays covered; to bfloat16's precision, which float16 holds as well.
-            scales = ((scales.view(torch.int32) + 0xFFFF) & ~0xFFFF).view(torch.float32)
-        zeros = torch.full_like(scales, self._middle) if symmetric else (-low / scales).round()
-        codes = (groups / scales[..., None]).round_().add_(zeros[..., None]).clamp_(0, top)
-        return {"codes": codes.flatten(1)[:, :k], "scales": scales, "zeros": zeros.to(torch.int16)}
+        fitted = up_to_bfloat16 if self.format.scale_bits == 16 else torch.clone
+        return quantize_range(self, rows, self.format.symmetric, fitted)
 
     def random(self, dice: Dice, n: int, k: int) -> Tensors:
         shape, count = self.parts(n, k)["scales"].shape, 1 << self.bits
@@ -83,16 +77,43 @@ class UnsignedFormat(GroupedFormat):
         return super().values(tensors, rows) - self.by_column(tensors, "zeros", rows)
 
     def to_words(self, parts: Tensors) -> tuple[torch.Tensor, torch.Tensor]:
-        (words, factors), zeros = super().to_words(parts), parts["zeros"].int()
-        return words | zeros if self.format.scale_bits == 16 else torch.stack((words, zeros), dim=-1), factors
+        words, factors = super().to_words(parts)
+        return join_zeros(words, parts["zeros"], self.format.scale_bits == 16), factors
 
     def from_words(self, words: torch.Tensor, packed: Tensors, k: int) -> Tensors:
-        scales, zeros = (words & ~0xFF, words & 0xFF) if self.format.scale_bits == 16 else words.unbind(-1)
-        return super().from_words(scales, packed, k) | {"zeros": zeros.to(torch.int16)}
+        scales, zeros = split_zeros(words, self.format.scale_bits == 16)
+        return super().from_words(scales, packed, k) | {"zeros": zeros}
 
     def saved_parts(self, n: int, k: int) -> dict[str, Part]:
         parts = super().saved_parts(n, k)
         return {name: part for name, part in parts.items() if name != "zeros" or not self.format.symmetric}
+
+
+def quantize_range(weights: GroupedFormat, rows: torch.Tensor, symmetric: bool, fitted: Fit) -> Tensors:
+    """Unsigned codes, as floats, whose levels span each group."""
+    k, top = rows.shape[1], (1 << weights.bits) - 1
+    groups = in_groups(rows, weights.group_size or k)
+    low, high = groups.amin(-1).clamp_max(0), groups.amax(-1).clamp_min(0)  # zero is always a level
+    spans = 2 * torch.maximum(-low, high) if symmetric else high - low
+    scales = fitted((spans / top).clamp_min(TINY))
+    zeros = torch.full_like(scales, (top + 1) // 2) if symmetric else (-low / scales).round()
+    codes = (groups / scales[..., None]).round_().add_(zeros[..., None]).clamp_(0, top)
+    return {"codes": codes.flatten(1)[:, :k], "scales": scales, "zeros": zeros.to(torch.int16)}
+
+
+def up_to_bfloat16(scales: torch.Tensor) -> torch.Tensor:
+    """Up, so that a span stays covered; to bfloat16's precision, which float16 holds as well."""
+    return ((scales.view(torch.int32) + 0xFFFF) & ~0xFFFF).view(torch.float32)
+
+
+def join_zeros(scales: torch.Tensor, zeros: torch.Tensor, short: bool) -> torch.Tensor:
+    """The `Group` structs of zero_points.cuh. A short scale leaves its low byte free."""
+    return scales | zeros.int() if short else torch.stack((scales, zeros.int()), dim=-1)
+
+
+def split_zeros(words: torch.Tensor, short: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    scales, zeros = (words & ~0xFF, words & 0xFF) if short else words.unbind(-1)
+    return scales, zeros.to(torch.int16)
 
 
 class W2A16(UnsignedFormat):
@@ -105,6 +126,18 @@ class W3A16(UnsignedFormat):
 
 class W4A16(UnsignedFormat):
     name, bits = "w4a16", 4
+
+
+class W5A16(UnsignedFormat):
+    name, bits = "w5a16", 5
+
+
+class W6A16(UnsignedFormat):
+    name, bits = "w6a16", 6
+
+
+class W7A16(UnsignedFormat):
+    name, bits = "w7a16", 7
 
 
 class W8A16(UnsignedFormat):

@@ -30,5 +30,6 @@ def prologues_of(problem: Problem) -> list[Any]:
 
 def gatherer_of(problem: Problem) -> GatherSpec | None:
     """The kernel that goes first if the weight is in act-order, where it can be."""
-    regroups = problem.weights.grouped and problem.format.group_size and not problem.activations.quantized
+    in_groups = problem.weights.grouped and problem.format.options.get("group_size")
+    regroups = in_groups and not problem.activations.quantized
     return GatherSpec(problem.arch, problem.k) if regroups else None
