@@ -1,4 +1,4 @@
-"""Sweeps the kernels for 4-bit floats and tables, against 16-bit activations."""
+"""Sweeps the kernels for 4-bit floats and tables."""
 
 from generators.command import main
 

@@ -1,8 +1,8 @@
-"""Sweeps the kernels for 2-, 3-, 4- and 8-bit weights and 16-bit activations."""
+"""Sweeps the kernels for weights of 1 to 8 bits and 16-bit activations."""
 
 from generators.command import main
 
-FAMILY = ["w2a16", "w3a16", "w4a16", "w8a16"]
+FAMILY = [f"w{bits}a16" for bits in range(1, 9)]
 
 if __name__ == "__main__":
     raise SystemExit(main(FAMILY))

@@ -45,7 +45,7 @@ def _geometry(block_k: int, bits: int, lane_bytes: int) -> tuple[torch.dtype, in
 
 
 def _spare_bits(bits: int, per_lane: int, segments: int, fields: int) -> Iterator[tuple[int, int, int, int]]:
-    """For each bit of the last fields: its field and its place in the code, then its segment and its place."""
+    """For each bit of the last fields: its field and place in the code, then its segment and place."""
     whole = segments * per_lane
     count = (fields - whole) * bits
     for index in range(count):

@@ -75,7 +75,7 @@ class GroupedSigned(GroupedFormat, SignedFormat):
             # A group of zeros stays one under any scale.
             if small[rows].any() and (small[rows] & self._in_use(tensors, rows)).any():
                 return (
-                    f"scale_bits=16 takes scales that are at least 1/{self._span} of their row's largest, and "
+                    f"scale_bits=16 takes scales of at least 1/{self._span} of their row's largest, and "
                     "2^-100; got smaller ones, which kgen will not round: pass scale_bits=32"
                 )
         return None
@@ -199,7 +199,7 @@ class GroupedW4A8(GroupedSigned):
 
 
 class W4AFp8(GroupedFormat):
-    """FP8 MMA results must be promoted every 128 products anyway, so they take the scales, which stay exact."""
+    """FP8 MMA results must be promoted every 128 products anyway, so they take the scales exactly."""
 
     name, bits = "w4afp8", 4
     options = {"group_size": (128, 64, None)}

@@ -40,7 +40,7 @@ constexpr int DECODING_THREADS = {{ spec.decoding_threads }};  // the first of t
 
 using Operand = {{ problem.operand }};
 using MmaResult = {{ problem.mma_result }};
-using Accumulator = {{ problem.accumulator }};
+using Accumulator = {{ spec.accumulator }};
 using Out = {{ problem.out_dtype }};
 using Half = {{ "f16" if problem.out_dtype == "f16" else "bf16" }};  // Out, where that has 16 bits
 
@@ -72,7 +72,7 @@ template <class AnyGroup> DEVICE AnyGroup in_half(AnyGroup group, int) { return 
 {% include weights.scale_rule | string %}
 static_assert(GROUP_K == 0 || sizeof(Group) == {{ weights.group_bytes }}, "as the format packs it");
 
-{% include weights.decoder | string %}
+{% include spec.decoder | string %}
 
 {% include problem.epilogue.template | string %}
 

@@ -9,8 +9,13 @@ struct Decoder {
   static constexpr u32 BOTH = 0x10001, MINUS = 0x8000;
   static constexpr int PER_WORD = 16 / BITS;
   static constexpr int IN_PLACE = (MANTISSA + 1) / BITS * BITS;  // the low bits that stay in proportion
+{% if 16 % weights.bits > 1 %}
+  static constexpr int SPARE = 16 % BITS;
+  static_assert(sizeof(Operand) == 2 && SEGMENTS * SPARE % BITS == 0, "the lanes' spare bits must make whole fields");
+{% else %}
   static_assert(sizeof(Operand) == 2 && (16 % BITS == 0 || (16 % BITS == 1 && SEGMENTS == BITS)),
                 "codes must fill 16-bit lanes, or leave one bit of each to make a last field");
+{% endif %}
 
   DEVICE explicit Decoder(const Weights&) {}
   static DEVICE float total(Accumulator acc) { return acc * LIFT; }
@@ -24,10 +29,21 @@ struct Decoder {
   }
 
   DEVICE u32 operator()(const u32 (&words)[SEGMENTS], int field, Group group) const {
+{% if 16 % weights.bits > 1 %}
+    if (field >= SEGMENTS * PER_WORD) {  // the words' spare top bits, strung together, make the last fields
+      u32 codes = 0;
+#pragma unroll
+      for (int s = 0; s < SEGMENTS; ++s) {
+        const int at = s * SPARE - (field - SEGMENTS * PER_WORD) * BITS;  // where this word's start in the code
+        const int low = larger(at, 0), high = smaller(at + SPARE, BITS);
+        if (low < high) codes |= words[s] >> (16 - SPARE - at) & ((1 << high) - (1 << low)) * BOTH;
+      }
+{% else %}
     if (field == SEGMENTS * PER_WORD) {  // the words' spare top bits make a last field
       u32 codes = 0;
 #pragma unroll
       for (int s = 0; s < SEGMENTS; ++s) codes |= words[s] >> (15 - s) & BOTH << s;
+{% endif %}
       return convert(codes, 0, group);
     }
     const int start = field % PER_WORD * BITS, bit = start % IN_PLACE;

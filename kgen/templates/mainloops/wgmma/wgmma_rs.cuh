@@ -2,6 +2,18 @@
 // While one batch of fields is in the tensor cores, the next is decoded into a second set of registers.
 constexpr int BATCH_FIELDS = {{ spec.batch_fields }};
 static_assert(STEP_BLOCKS * FIELDS / BATCH_FIELDS % 2 == 0, "the two sets must alternate across steps too");
+{% if weights.grouped and activations.quantized %}
+
+// 8-bit operands cannot take a scale once they are decoded.
+template <class AnyGroup> DEVICE u32 scale_operand(u32 operand, AnyGroup) { return operand; }
+{% endif %}
+{% if spec.promotes %}
+
+// So the MMA result of each run of fields under one scale is promoted to float32 instead.
+constexpr int RUN_FIELDS = {{ spec.run_fields }};
+static_assert(RUN_FIELDS % BATCH_FIELDS == 0 && GROUP_K % (RUN_FIELDS * FIELD_K) == 0 && !TOKENS_GROUPED);
+using Partials = MmaResult[ROW_TILES][COLUMNS / 2];
+{% endif %}
 
 struct Mainloop {
   Shared& s;
@@ -59,7 +71,7 @@ struct Mainloop {
     }
   }
 
-  DEVICE void multiply_batch(Accumulators& acc, Operands& a, int field) const {
+  DEVICE void multiply_batch({{ "Partials" if spec.promotes else "Accumulators" }}& acc, Operands& a, int field) const {
     const u64 stage = descriptor(s.tokens) + u32(tokens.stage * sizeof(s.tokens[0]) / 16);
     const u64 b = stage + (field / 2 % STAGE_ATOMS * TOKENS * 128 + field % 2 * 64) / 16;
     pin_all(a);
@@ -68,10 +80,13 @@ struct Mainloop {
     for (int half = 0; half < 2 * BATCH_FIELDS; ++half)
 #pragma unroll
       for (int tile = 0; tile < ROW_TILES; ++tile)
-        ptx::wgmma<Operand>(acc[tile], a[tile][half], b + 2 * half, true);
+        ptx::wgmma<Operand>(acc[tile], a[tile][half], b + 2 * half, {{ "half > 0 || field % RUN_FIELDS > 0" if spec.promotes else true }});
     ptx::wgmma_commit();
   }
 
+{% if spec.promotes %}
+{% include "mainloops/wgmma/promotion.cuh" %}
+{% else %}
   DEVICE void run(Accumulators& acc, const Walk& walk, Tile) {
     constexpr int STAGE_FIELDS = 2 * STAGE_ATOMS;
     Operands a[2];
@@ -98,4 +113,5 @@ struct Mainloop {
     tokens.release_last();
     pin_all(acc);
   }
+{% endif %}
 };
