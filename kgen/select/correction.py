@@ -49,7 +49,7 @@ def traits(spec: Spec, m: int, sms: int) -> dict[str, float]:
         "k": problem.k,
         "bits": weights.bits,
         "group": min(problem.group_k or 512, 512),
-        "decoding": weights.decode_instructions,
+        "decoding": spec.decode_instructions,
         "operand bytes": problem.activations.operand_bytes,
         "tokens grouped": problem.tokens_grouped,
         "quantizes": spec.takes_floats,

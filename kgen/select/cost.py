@@ -37,7 +37,7 @@ def counts(spec: Spec, m: int, sms: int) -> tuple[Counts, Counts]:
     k = problem.blocks * weights.block_k / spec.split
     row_bytes, weight_bytes = k * problem.activations.operand_bytes, channels * k * weights.bits / 8
     token_bytes = rows * row_bytes
-    decode = channels * row_bytes / 128 * weights.decode_instructions / 4 / CYCLES
+    decode = channels * row_bytes / 128 * spec.decode_instructions / 4 / CYCLES
     tensor = max(tokens, 8) * channels * row_bytes / 8192 / CYCLES
     dram = weights_read(problem, m) * problem.n * problem.weight_row_bytes / 3.1e6
     pair, late = spec.cluster // spec.split, spec.late_trigger(blocks, sms)

@@ -31,6 +31,7 @@ _SAMPLE_FLOPS, _SAMPLE_BYTES = 4e11, 1e9  # long kernels need fewer
 _SETTLING_SECONDS = 0.01
 _REST = 4  # samples' worth of time after a kernel that works the tensor cores, to stay off the power limit
 _TOLERANCE = 0.01  # for float sums: several times the rounding to bf16
+_ROUNDING = 0.015  # and more for a kernel that rounds scaled weights to int8, which alone gives 0.01
 
 
 class WrongResultError(Exception):
@@ -109,7 +110,8 @@ class Bench:
         y = self._call(spec, 0, torch.full_like(expected, torch.nan))
         error, size = (each.float().norm().item() for each in (y - expected, expected))
         exact = self.problem.accumulator == "int" and self.problem.epilogue.exact
-        if not error <= (0 if exact else _TOLERANCE * size):
+        rounds = spec.decoder == self.problem.weights.scaling_decoder
+        if not error <= (0 if exact else (_TOLERANCE + rounds * _ROUNDING) * size):
             raise WrongResultError(f"an error of norm {error:.3g}, in a result of norm {size:.3g}")
 
     def times(self, spec: Spec) -> Times:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from kgen.jit.program import HOPPER, SHARED_BYTES
@@ -65,6 +66,20 @@ class Spec:
         initials = {name: "".join(word[0] for word in name.split("_")) for name in self.options}
         tiling = (f"{initials[name]}{int(value)}" for name, value in self.options.items())
         return "_".join(["kgen", self.problem.label, self.mainloop, *tiling])
+
+    # How it applies the weights' scales.
+
+    @property
+    def decoder(self) -> str | Path:
+        return self.problem.weights.decoder
+
+    @property
+    def decode_instructions(self) -> float:
+        return self.problem.weights.decode_instructions
+
+    @property
+    def accumulator(self) -> str:
+        return self.problem.accumulator
 
     # Its candidates.
 

@@ -129,6 +129,11 @@ class WgmmaSpec(Spec):
         )
 
     @property
+    def promotes(self) -> bool:
+        """Whether each group's MMA result is scaled, and added to float32 accumulators."""
+        return self.problem.weights.promoted
+
+    @property
     def step_scales(self) -> int:
         return 0
 
@@ -318,7 +323,7 @@ class WgmmaSpec(Spec):
         instructions = 4 * atoms * self.row_tiles  # wgmmas that one warpgroup issues
         tile = self.rows * self.columns / 16384
         stored = tile * rows / self.tokens
-        promoted = problem.weights.promoted and not self.decodes
+        promoted = self.promotes
         resources["latency"] = waves * own_steps / (self.weight_stages - 1) * 0.8
         resources["token_latency"] = waves * atoms / self.stage_atoms / (self.token_stages - 1) * 0.5
         resources["issue"] = share * instructions * self.warpgroups * 24 / CYCLES

@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
+from pathlib import Path
 from typing import ClassVar
 
 from kgen.kernels.mainloops.wgmma import WgmmaSpec, token_tiles
 from kgen.kernels.problem import Problem
 
 _TOKENS = (8, 16, 32, 64, 96, 128, 160, 192, 224, 256)
+_MOST_PROMOTED = 64  # tokens: up to here, promoting takes fewer instructions than scaling in the decoder
+_LONGEST_RUN = 128  # of products before a promotion: FP8 tensor cores keep only 14 bits
 
 
 @dataclass(frozen=True)
@@ -21,7 +24,36 @@ class WgmmaRsSpec(WgmmaSpec):
     decodes: ClassVar = True
 
     @property
+    def _rounds_weights(self) -> bool:
+        return bool(self.problem.weights.scaling_decoder) and self.columns > _MOST_PROMOTED
+
+    @property
+    def promotes(self) -> bool:
+        """16-bit operands are scaled as they are decoded."""
+        return super().promotes and self.problem.activations.quantized and not self._rounds_weights
+
+    @property
+    def decoder(self) -> str | Path:
+        return (self._rounds_weights and self.problem.weights.scaling_decoder) or super().decoder
+
+    @property
+    def decode_instructions(self) -> float:
+        weights = self.problem.weights
+        return weights.scaling_decode_instructions if self._rounds_weights else weights.decode_instructions
+
+    @property
+    def accumulator(self) -> str:
+        return self.problem.mma_result if self._rounds_weights else super().accumulator
+
+    @property
+    def run_fields(self) -> int:
+        weights = self.problem.weights
+        return min(self.problem.group_k, _LONGEST_RUN) * weights.fields // weights.block_k
+
+    @property
     def batch_fields(self) -> int:
+        if self.promotes and self.run_fields == 1:
+            return 1
         long_enough = self.row_tiles * self.columns * self.resident >= 128  # two blocks cover for each other
         return 1 if long_enough or self.step_atoms % 2 else 2
 
@@ -29,6 +61,8 @@ class WgmmaRsSpec(WgmmaSpec):
     def registers(self) -> int:
         problem, weights = self.problem, self.problem.weights
         tile = self.columns // 2 + 16 * self.batch_fields + weights.block_bytes // 8 + 2 * weights.group_bytes
+        if self.promotes:  # and ptxas converts many integer results before it uses any
+            tile += self.columns // 2 + self.columns // 8 * (problem.mma_result == "int")
         # These spill without a wider margin, at some shapes.
         crowded = weights.bits == 8 and weights.group_bytes >= 8
         crowded |= problem.operand == "f16" and self.warpgroups == 3
@@ -37,8 +71,8 @@ class WgmmaRsSpec(WgmmaSpec):
 
     @classmethod
     def serves(cls, problem: Problem) -> bool:
-        """It scales decoded weights, which only 16-bit ones can be."""
-        scalable = problem.weights.grouped and not problem.activations.quantized
+        """Only scales that each weight row has for itself travel with the weights."""
+        scalable = problem.weights.grouped and not problem.tokens_grouped
         return super().serves(problem) and (scalable or not problem.group_k)
 
     @classmethod
