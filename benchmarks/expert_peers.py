@@ -14,7 +14,7 @@ from itertools import cycle, product
 import peers
 import torch
 from peers import Variants
-from suite import Case
+from suite import Case, format_of
 from timing import Call, copies_needed
 
 PEER_TOLERANCE = 0.15  # against the unquantized weights: 4-bit rounding is 0.12, a wrong expert 1.4
@@ -54,15 +54,16 @@ def ready(
 def kgen(case: Case, count: int) -> Variants:
     from kgen import grouped_linear, quantize, quantize_activation
 
-    x, first = peers.normal(case.m, case.k), quantize(peers.normal(case.experts, case.n, case.k), case.scheme)
+    x = peers.normal(case.m, case.k)
+    first = quantize(peers.normal(case.experts, case.n, case.k), format_of(case.scheme))
     stacks = [copy.deepcopy(first) for _ in range(stacks_needed(case, count))]
     routes = routings(case, count, x.device)
-    given, tolerance = (quantize_activation(x, first), 0.04) if case.scheme == "fp8" else (x, 0.015)
+    given = quantize_activation(x, first) if case.quantizes_tokens else x
     calls = [
         partial(grouped_linear, given, w, offsets_of(routing, case.experts))
         for routing, w in zip(routes, cycle(stacks))
     ]
-    yield "kgen", ready(calls, expected(x, first.dequantize(), routes[0]), tolerance)
+    yield "kgen", ready(calls, expected(x, first.dequantize(), routes[0]), peers.own_tolerance(case.scheme))
 
 
 def humming(case: Case, count: int) -> Variants:

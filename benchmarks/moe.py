@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 from peers import FP8, Variants, checked, humming_layer_of, humming_weights, normal, uniform
+from suite import format_of, takes_fp8
 from timing import microseconds
 from vllm_kernels import has_vllm, vllm_module
 from vllm_peers import Grouped, code_type, marlin_locks, marlin_tensors
@@ -27,6 +28,9 @@ class Model(NamedTuple):
     hidden: int
     inner: int
     top_k: int
+    schemes: tuple[str, ...] = ("w4a16", "fp8")
+    activation: str = "silu"
+    biased: bool = False
 
     @property
     def shapes(self) -> list[tuple[int, int]]:
@@ -37,10 +41,11 @@ MODELS = {
     "qwen3-30b": Model(128, 2048, 768, 8),
     "mixtral": Model(8, 4096, 14336, 2),
     "deepseek-v3-tp8": Model(256, 7168, 256, 8),
+    "gpt-oss-20b": Model(32, 2880, 2880, 4, ("mxfp4", "mxfp4-fp8"), "clamped_swiglu", biased=True),
 }
-SCHEMES = "w4a16", "fp8"
 TOKENS = 1, 16, 128, 4096
-TOLERANCES = {"w4a16": 0.25, "fp8": 0.09}  # against the unquantized weights. A wrong expert gives 0.5 or more
+# Against the unquantized weights. A wrong expert gives 0.5 or more.
+TOLERANCES = {"w4a16": 0.25, "fp8": 0.09, "mxfp4": 0.25, "mxfp4-fp8": 0.25}
 
 Routes = list[tuple[torch.Tensor, torch.Tensor]]  # weights and experts, [tokens, top_k]
 
@@ -50,17 +55,34 @@ def floats(model: Model) -> list[torch.Tensor]:
     return [normal(model.experts, n, k).div_(k**0.5) for n, k in model.shapes]
 
 
-def expected(model: Model, x: torch.Tensor, weights: torch.Tensor, experts: torch.Tensor) -> torch.Tensor:
-    y, (gate_up, down) = torch.zeros_like(x, dtype=torch.float32), floats(model)
+@lru_cache(maxsize=1)
+def biases(model: Model) -> tuple[torch.Tensor | None, ...]:
+    return tuple(normal(model.experts, n).div_(2) if model.biased else None for n, _ in model.shapes)
+
+
+def activated(model: Model, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    if model.activation == "silu":
+        return torch.nn.functional.silu(gate) * up
+    gate = gate.clamp(max=7)
+    return gate * (1.702 * gate).sigmoid() * (up.clamp(-7, 7) + 1)
+
+
+def expected(
+    model: Model, matrices: list[torch.Tensor], x: torch.Tensor, weights: torch.Tensor, experts: torch.Tensor
+) -> torch.Tensor:
+    y = torch.zeros_like(x, dtype=torch.float32)
     for expert in experts.unique().tolist():
         tokens, slots = (experts == expert).nonzero().T
-        gate, up = (x[tokens] @ gate_up[expert].T).chunk(2, -1)
-        y[tokens] += (torch.nn.functional.silu(gate) * up @ down[expert].T) * weights[tokens, slots, None]
+        gate_up, down = (
+            partial(torch.nn.functional.linear, weight=w[expert], bias=None if bias is None else bias[expert])
+            for w, bias in zip(matrices, biases(model))
+        )
+        y[tokens] += down(activated(model, *gate_up(x[tokens]).chunk(2, -1))) * weights[tokens, slots, None]
     return y
 
 
 def first_checked(model: Model, scheme: str, x: torch.Tensor, routes: Routes, calls: list[Any]) -> list[Any]:
-    checked(calls[:1], expected(model, x, *routes[0]), TOLERANCES[scheme])
+    checked(calls[:1], expected(model, floats(model), x, *routes[0]), TOLERANCES[scheme])
     return calls
 
 
@@ -68,14 +90,18 @@ def first_checked(model: Model, scheme: str, x: torch.Tensor, routes: Routes, ca
 def stacks(model: Model, scheme: str) -> list[Any]:
     from kgen import quantize
 
-    return [quantize(each, scheme) for each in floats(model)]
+    return [quantize(each, format_of(scheme)) for each in floats(model)]
 
 
 def kgen(model: Model, scheme: str, x: torch.Tensor, routes: Routes) -> Variants:
     from kgen import moe
 
-    calls = [partial(moe, x, *stacks(model, scheme), experts, weights) for weights, experts in routes]
-    yield "kgen", first_checked(model, scheme, x, routes, calls)
+    layer = partial(moe, x, *stacks(model, scheme), activation=model.activation, biases=biases(model))
+    calls = first_checked(model, scheme, x, routes, [partial(layer, *route[::-1]) for route in routes])
+    # Against its own weights, only the tokens' rounding is left.
+    own = [each.dequantize().bfloat16() for each in stacks(model, scheme)]
+    checked(calls[:1], expected(model, own, x, *routes[0]), 0.07 if takes_fp8(scheme) else 0.02)
+    yield "kgen", calls
 
 
 def products(model: Model, scheme: str, x: torch.Tensor, routes: Routes) -> Variants:
@@ -83,7 +109,7 @@ def products(model: Model, scheme: str, x: torch.Tensor, routes: Routes) -> Vari
 
     gate_up, down = stacks(model, scheme)
     rows = [normal(routes[0][1].numel(), k) for _, k in model.shapes]
-    if scheme == "fp8":
+    if takes_fp8(scheme):
         rows = [quantize_activation(each, w) for each, w in zip(rows, (gate_up, down))]
     firsts = torch.arange(model.experts + 1, device=x.device)
     offsets = [torch.searchsorted(chosen.flatten().sort()[0], firsts, out_int32=True) for _, chosen in routes]
@@ -108,6 +134,8 @@ def vllm(model: Model, scheme: str, x: torch.Tensor, routes: Routes) -> Variants
         layer = partial(fused_moe("fused_moe").fused_experts, x, *codes, quant_config=config)
         yield "vllm-triton", [partial(layer, *route) for route in routes]
         return
+    if scheme != "w4a16":
+        return
     one = [marlin_tensors(Grouped.random(n, k, 4), 4, False) for n, k in model.shapes]
     codes, scales, zeros = ([each[None].repeat(count, 1, 1) for each in pair] for pair in zip(*one))
     options = {"w1_zeros": zeros[0], "w2_zeros": zeros[1], "workspace": marlin_locks(x.device)}
@@ -119,7 +147,7 @@ def vllm(model: Model, scheme: str, x: torch.Tensor, routes: Routes) -> Variants
 
 @lru_cache(maxsize=1)
 def humming_layers(model: Model, scheme: str) -> list[tuple[Any, dict[str, torch.Tensor]]]:
-    layers = [humming_layer_of(scheme, each) for each in floats(model)]
+    layers = [humming_layer_of(scheme, *each) for each in zip(floats(model), biases(model))]
     return [(layer, humming_weights(layer, 1)[0]) for layer in layers]
 
 
@@ -130,7 +158,11 @@ def humming(model: Model, scheme: str, x: torch.Tensor, routes: Routes) -> Varia
 
     (first, first_weights), (second, second_weights) = humming_layers(model, scheme)
     gates = vllm_module("model_executor.layers.quantization.utils.humming.activation")
-    silu = gates.get_humming_activation(gates.MoEActivation.SILU, None)
+    kind, limits = gates.MoEActivation.SILU, None
+    if model.activation == "clamped_swiglu":
+        kind = gates.MoEActivation.SWIGLUOAI_UNINTERLEAVE
+        limits = gates.ApplyMoEActivationConfig(clamp_limit=7.0, alpha=1.702, beta=1.0)
+    gated = gates.get_humming_activation(kind, limits)
     align, rows = fused_moe("moe_align_block_size").moe_align_block_size, len(x) * model.top_k
     shipped = [
         dict(get_heuristics_config(each.humming_config, rows, gemm_type="indexed"))
@@ -142,7 +174,7 @@ def humming(model: Model, scheme: str, x: torch.Tensor, routes: Routes) -> Varia
         orders = {
             each: align(experts, each, model.experts, ignore_invalid_experts=True) for each in {*heights}
         }
-        y, steps = x, [(first, first_weights, model.top_k, {}), (second, second_weights, 1, silu)]
+        y, steps = x, [(first, first_weights, model.top_k, {}), (second, second_weights, 1, gated)]
         for (own, tensors, top_k, gate), tuning, height in zip(steps, shipped, heights):
             y, scales, _ = may_process_input(own.humming_config, y, use_pdl=pdl or None, **gate)
             y = humming_forward(
@@ -175,7 +207,8 @@ def main() -> None:
     args = parser.parse_args()
     config = vllm_module("config") if {"vllm", "humming"} & {*args.peers} and has_vllm() else None
     with torch.no_grad(), config.set_current_vllm_config(config.VllmConfig()) if config else nullcontext():
-        for (name, model), scheme, m in product(MODELS.items(), SCHEMES, TOKENS):
+        layers = [(name, model, scheme) for name, model in MODELS.items() for scheme in model.schemes]
+        for (name, model, scheme), m in product(layers, TOKENS):
             if not re.search(args.only, label := f"{name},{m},{scheme}"):
                 continue
             routes = [tuple(uniform(m, model.experts).topk(model.top_k)) for _ in range(24 if m < 128 else 3)]

@@ -17,7 +17,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 import torch
-from suite import GROUP, WEIGHT_BITS, Case
+from suite import FURTHER_SCHEMES, GROUP, WEIGHT_BITS, Case, takes_fp8
 from timing import Call
 from vllm_kernels import Quantizer, fp8_block_quantizer, has_vllm
 
@@ -26,11 +26,14 @@ if TYPE_CHECKING:
 
 Variants = Iterator[tuple[str, list[Call]]]
 FP8 = torch.float8_e4m3fn
-HUMMING_FLOAT4: dict[str, dict[str, object]] = {
-    "mxfp4": {"group_size": 32, "scale_dtype": "float8e8m0"},
-    "nvfp4": {"group_size": 16, "scale_dtype": "float8e4m3", "scale_2_type": "tensor"},
+HUMMING_FLOATS: dict[str, dict[str, object]] = {
+    "mxfp4": {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"},
+    "nvfp4": {"dtype": "float4e2m1", "group_size": 16, "scale_dtype": "float8e4m3", "scale_2_type": "tensor"},
+    "mxfp8": {"dtype": "float8e4m3", "group_size": 32, "scale_dtype": "float8e8m0"},
+    "fp8": {"dtype": "float8e4m3", "group_size": GROUP, "group_size_n": GROUP},
+    "fp8a16": {"dtype": "float8e4m3", "group_size": GROUP, "group_size_n": GROUP},
 }
-HUMMING_SCHEMES = {*WEIGHT_BITS, "w4a16-sym"} - {"w4a4", "nf4"}  # it has no codebooks
+HUMMING_SCHEMES = {*WEIGHT_BITS, *FURTHER_SCHEMES, "w4a16-sym"} - {"w4a4", "nf4"}  # it has no codebooks
 ORBITQUANT_NATIVE_K = 512, 1024, 2048, 4096, 8192, 16384  # what its CUDA quantizer takes
 
 
@@ -79,29 +82,40 @@ def humming_layer(scheme: str, n: int, k: int) -> torch.nn.Module:
     return humming_layer_of(scheme, normal(-(-n // GROUP) * GROUP if scheme == "fp8" else n, k))
 
 
-def humming_layer_of(scheme: str, floats: torch.Tensor) -> torch.nn.Module:
+def humming_schemas(scheme: str) -> tuple[dict[str, object], dict[str, object] | None]:
+    """Of the weights, and of the tokens unless they stay bf16."""
+    case = Case("", scheme, 1, 1, 1)
+    weight: dict[str, object] = {"dtype": f"int{WEIGHT_BITS[case.base]}"}
+    if case.base in HUMMING_FLOATS:
+        weight = dict(HUMMING_FLOATS[case.base])
+    elif case.base.endswith("a16"):
+        symmetric = case.options.get("symmetric") or case.base == "w1a16"
+        weight |= {"group_size": GROUP, "has_zero_point": not symmetric}
+    elif case.base == "w4afp8" or "group_size" in case.options:
+        weight |= {"group_size": GROUP}
+    if not case.quantizes_tokens:
+        return weight, None
+    if not takes_fp8(scheme):
+        return weight, {"dtype": "int8"}
+    return weight, {"dtype": "float8e4m3"} | ({"group_size": GROUP} if scheme == "fp8" else {})
+
+
+def humming_layer_of(scheme: str, floats: torch.Tensor, bias: torch.Tensor | None = None) -> torch.nn.Module:
     """`floats` is a weight or a stack of experts."""
     from humming.layer import HummingLayer
 
-    scheme, symmetric = scheme.removesuffix("-sym"), scheme.endswith("-sym")
-    weight: dict[str, object] = {"dtype": f"int{WEIGHT_BITS[scheme]}"}
-    activation: dict[str, object] | None = {"dtype": "int8"}
-    if scheme.endswith("a16"):
-        weight, activation = weight | {"group_size": GROUP, "has_zero_point": not symmetric}, None
-    if scheme == "fp8":
-        weight = {"dtype": "float8e4m3", "group_size": GROUP, "group_size_n": GROUP}
-        activation = {"dtype": "float8e4m3", "group_size": GROUP}
-    if scheme in HUMMING_FLOAT4:
-        weight, activation = {"dtype": "float4e2m1", **HUMMING_FLOAT4[scheme]}, None
     *experts, n, k = floats.shape
-    layer = HummingLayer(n, k, weight, activation, 128, 128, *experts, torch_dtype=torch.bfloat16).cuda()
+    settings = {"has_bias": bias is not None, "torch_dtype": torch.bfloat16}
+    layer = HummingLayer(n, k, *humming_schemas(scheme), 128, 128, *experts, **settings).cuda()
     layer.load_from_unquantized(floats)
+    if bias is not None:
+        layer.load_from_tensors({"bias": bias})
     layer.transform()
     return layer
 
 
 def humming_weights(layer: torch.nn.Module, copies: int) -> list[dict[str, torch.Tensor]]:
-    names = ("weight", "weight_scale", "weight_scale_2", "zero_point")
+    names = ("weight", "weight_scale", "weight_scale_2", "zero_point", "bias")
     tensors = {name: getattr(layer, name) for name in names if getattr(layer, name, None) is not None}
     return [{name: tensor.clone() for name, tensor in tensors.items()} for _ in range(copies)]
 
@@ -261,13 +275,19 @@ def kgen_weight(case: Case) -> Weight:
     )
 
 
+def own_tolerance(scheme: str) -> float:
+    """The rounding of the tokens, and in grouped wNa8 as much again for that of the scaled weights."""
+    if takes_fp8(scheme):
+        return 0.04
+    return {"w4a4": 0.13, "w4a8-g128": 0.02, "w2a8-g128": 0.02}.get(scheme, 0.015)
+
+
 def kgen(case: Case, copies: int) -> Variants:
     from kgen import linear, quantize_activation
 
     x, first = normal(case.m, case.k), kgen_weight(case)
     weights = [copy.deepcopy(first) for _ in range(copies)]
-    tolerance = {"w4a4": 0.13, "fp8": 0.04}.get(case.base, 0.015)  # the activations' rounding
-    check = partial(checked, want=x.float() @ first.dequantize().T, tolerance=tolerance)
+    check = partial(checked, want=x.float() @ first.dequantize().T, tolerance=own_tolerance(case.scheme))
     if not case.quantizes_tokens:
         yield "kgen", check([partial(linear, x, w) for w in weights])
         return

@@ -1,7 +1,7 @@
 """Adapters for vLLM's own kernels, called as its layers call them, each checked against a float product.
 
 A variant named "-sym" has no zero points, and one named "-fp8" takes FP8 tokens where the case says int8.
-Those for w4a16 and w8a16 start from bf16 tokens as they are. The others have a "/layer" variant that does.
+Machete and Marlin start from bf16 tokens as they are. The others have a "/layer" variant that does.
 """
 
 from __future__ import annotations
@@ -88,6 +88,8 @@ def marlin_locks(device: torch.device) -> torch.Tensor:
 
 def marlin(case: Case, copies: int) -> Variants:
     _, scheme, m, n, k = case
+    if scheme in ("fp8a16", "mxfp8"):
+        yield from marlin_fp8(case, copies)
     for symmetric in MARLIN_SYMMETRIES.get(scheme, ()):
         x, bits = normal(m, k), WEIGHT_BITS[case.base]
         w = Grouped.random(n, k, bits, symmetric)
@@ -96,6 +98,26 @@ def marlin(case: Case, copies: int) -> Variants:
         mm = partial(ops().marlin_gemm, x, None, use_fp32_reduce=True)
         calls = [partial(mm, q, None, s, None, z, *rest) for q, s, z in weights]
         yield "marlin" + "-sym" * symmetric, checked(calls, w.times(x), 0.015)
+
+
+def marlin_fp8(case: Case, copies: int) -> Variants:
+    """It has no blocks: vLLM repeats their scales for each row, in bf16."""
+    _, scheme, m, n, k = case
+    utils = "model_executor.layers.quantization.utils.marlin_utils"
+    permute, fp8_utils = vllm_module(utils).marlin_permute_scales, vllm_module(f"{utils}_fp8")
+    size, finish = GROUP, fp8_utils.fp8_fused_exponent_bias_into_scales
+    if scheme == "mxfp8":
+        size, finish = 32, fp8_utils.mxfp8_marlin_process_scales
+    x, w = normal(m, k), (normal(n, k) * 64).to(FP8)
+    scales = (3 * uniform(k // size, n) - 8).floor().exp2().bfloat16()
+    words = ops().gptq_marlin_repack(
+        packed(w.view(torch.uint8), 8).contiguous(), size_k=k, size_n=n, num_bits=8
+    )
+    rest = marlin_locks(x.device), vllm_module("scalar_type").scalar_types.float8_e4m3fn, m, n, k
+    mm = partial(ops().marlin_gemm, x, None, use_fp32_reduce=True)
+    weights = clones(copies, words, finish(permute(scales, k, n, size)))
+    calls = [partial(mm, q, None, s, None, None, *rest) for q, s in weights]
+    yield "marlin", checked(calls, x.float() @ (w.float() * scales.T.repeat_interleave(size, 1)).T, 0.015)
 
 
 def with_layer(
@@ -135,7 +157,7 @@ def cutlass_fp8(case: Case, copies: int) -> Variants:
 
 def cutlass_w4a8(case: Case, copies: int) -> Variants:
     """vLLM's only W4A8 on Hopper: FP8 tokens, and FP8 scales in groups of 128 beside the channels' own."""
-    if case.scheme != "w4a8":
+    if case.scheme not in ("w4a8", "w4a8-g128", "w4afp8"):
         return
     x, w, ws = normal(case.m, case.k), Grouped.random(case.n, case.k, 4, True), uniform(case.n, 1) + 1
     w = w._replace(scales=w.scales.to(FP8))

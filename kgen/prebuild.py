@@ -6,8 +6,9 @@ import argparse
 import os
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from pathlib import Path
 
@@ -69,8 +70,8 @@ def _problems(args: argparse.Namespace, archs: Sequence[str]) -> Iterator[Need]:
     tp = 1 if args.tp is None else checked_size("--tp", args.tp, 1, 1 << 16)
     named_gates = {shape: args.activation for shape in shapes if shape[-2] % 2 == 0}
 
-    def needs_of(layers: Sequence[Layer], dtype: str) -> Iterator[Need]:
-        for arch, layer in product(archs, layers):
+    def needs_of(layers_on: Callable[[str], Sequence[Layer]], dtype: str) -> Iterator[Need]:
+        for arch, layer in [(target, each) for target in archs for each in layers_on(target)]:
             (_, shape, gemm_k), problems = layer.weight, layer.problems(arch, dtype.lower())
             yield from problems
             if args.tp and layer.projection.cut == "K" and len(shape) == 2:
@@ -82,13 +83,12 @@ def _problems(args: argparse.Namespace, archs: Sequence[str]) -> Iterator[Need]:
     if not args.model:
         layers = layers_of_shapes(formats, shapes)
         yield from _with_likely_gates(
-            [n for each in args.dtype or ["bfloat16"] for n in needs_of(layers, each)]
+            [n for each in args.dtype or ["bfloat16"] for n in needs_of(lambda _: layers, each)]
         )
     for path, dtype in product(args.model, args.dtype or [None]):
         model = ModelConfig.read(Path(path), dtype and float_name("dtype", dtype.lower()))
-        yield from needs_of(
-            model.layers(formats, tp, shapes), dtype or model.dtype
-        )  # a shape is one more layer
+        layers_on = partial(model.layers, formats, tp, shapes)  # a shape is one more layer
+        yield from needs_of(layers_on, dtype or model.dtype)
 
 
 def _with_likely_gates(needs: list[Need]) -> list[Need]:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from kgen.commands import exit_status
@@ -18,16 +18,20 @@ from kgen.kernels.problem import Problem
 from kgen.kernels.space import m_buckets
 
 
-def _layers(args: argparse.Namespace) -> list[tuple[Layer, str]]:
-    """Each with the type of its input. A model's are those that loading makes by default."""
+def _layers(args: argparse.Namespace) -> Callable[[str], list[tuple[Layer, str]]]:
+    """For an architecture, each with the type of its input. A model's are those that loading makes."""
     formats, shapes = list(map(parse_format, args.scheme)), list(map(parse_shape, args.shape))
     dtype = None if args.dtype is None else float_name("--dtype", args.dtype)
     tp = 1 if args.tp is None else checked_size("--tp", args.tp, 1, 1 << 16)
     if not args.model:
-        return [(layer, dtype or "bf16") for layer in layers_of_shapes(formats, shapes)]
+        return lambda _: [(layer, dtype or "bf16") for layer in layers_of_shapes(formats, shapes)]
     models = [ModelConfig.read(Path(path), dtype) for path in args.model]
-    found = [(layer, dtype or each.dtype) for each in models for layer in each.layers(formats, tp, shapes)]
-    return [(layer, dtype) for layer, dtype in found if layer.usual]
+    return lambda arch: [
+        (layer, dtype or each.dtype)
+        for each in models
+        for layer in each.layers(formats, tp, shapes, arch)
+        if layer.usual
+    ]
 
 
 def _problems(layers: Sequence[tuple[Layer, str]], arch: str) -> list[Problem]:
@@ -39,11 +43,12 @@ def _run(args: argparse.Namespace) -> int:
     from kgen.runtime.devices import required_gpu
     from kgen.tuning.search import points_for, tune
 
-    layers = _layers(args)
+    layers_on = _layers(args)
     tokens = [checked_size("--m", m, 1, MAX_M) for m in args.m or ()]
     budget = checked_size("--budget", args.budget, 1, 1 << 30)
     jobs = None if args.jobs is None else checked_size("--jobs", args.jobs, 1, 4096)
-    problems = _problems(layers, required_gpu("cuda").arch)
+    arch = required_gpu("cuda").arch
+    problems = _problems(layers_on(arch), arch)
     points = [
         each for problem in problems for m in tokens or m_buckets(problem) for each in points_for(problem, m)
     ]

@@ -24,6 +24,10 @@ FORMATS = [
     Format("nf4", group_size=32),
     Format("fp8", weight_scale="row", activation_scale="token"),
     Format("fp8", weight_scale="tensor", ue8m0=True),
+    Format("fp8a16", weight_scale="tensor"),
+    Format("w4a8", group_size=128),
+    Format("w2a8", group_size=64, symmetric=False, scale_bits=32),
+    Format("mxfp4", activations="fp8"),
 ]
 formats = st.sampled_from(FORMATS)
 
@@ -39,12 +43,15 @@ def random_layer(format, n, k, seed=0):
         codes = codes.masked_fill(codes & 0x7F == 0x7F, 0).to(torch.uint8).view(dtype)
     shape = parts["scales"].shape
     given = {"codes": codes.to(dtype), "scales": (torch.rand(shape, generator=generator) + 0.5) / count}
-    if "zeros" in parts:
+    if "zeros" in parts and dtype == torch.int8:
+        given["zeros"] = torch.randint(-count // 2, count // 2, shape, generator=generator, dtype=torch.int16)
+    elif "zeros" in parts:
         most = count if format.scale_bits == 32 else min(count, 255)
         zeros = torch.randint(most + 1, shape, generator=generator, dtype=torch.int16)
         given["zeros"] = zeros.fill_(count // 2) if format.symmetric else zeros
-        given["scales"] = given["scales"] if format.scale_bits == 32 else given["scales"].half().float()
-    if format.scheme == "mxfp4":
+    if weights.grouped and format.options.get("scale_bits") == 16:
+        given["scales"] = given["scales"].half().float()
+    if format.scheme in ("mxfp4", "mxfp8"):
         given["scales"] = torch.randint(-9, -3, shape, generator=generator).float().exp2()
     if format.scheme == "nvfp4":
         stored = torch.randint(127, shape, generator=generator, dtype=torch.uint8).view(torch.float8_e4m3fn)
@@ -84,10 +91,10 @@ def random_weight(format, n, k, device, **options):
 
 
 def assert_matches_reference(y, x, w, bias=None):
-    """Integer schemes give the reference's bits. The rest sum in another order, or break ties otherwise."""
+    """Integer sums give the reference's bits. The rest add in another order, or break ties otherwise."""
     expected = reference.linear(x, w._plain(), bias, y.dtype)
     assert y.shape == expected.shape
-    if w._weights.activations.value_dtype == "int8":
+    if w._weights.activations.value_dtype == "int8" and not w._weights.promoted:
         assert torch.equal(y, expected)
     else:
         errors = (y.float() - expected.float()).abs()

@@ -43,6 +43,7 @@ def _by_output(stored: Stored, words: torch.Tensor) -> torch.Tensor:
 
 def _layout(settings: Settings) -> AwqLayout:
     settings.refuse_unknown(known_settings.AWQ)
+    settings.refuse("activation", "kgen would not quantize activations in that way")
     settings.synonyms(["version", "format", "checkpoint_format"], ["gemm"])
     settings.choice("pack_dtype", ["int32", "torch.int32"], "int32")
     settings.choice("data_type", ["int"], "int")

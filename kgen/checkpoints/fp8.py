@@ -1,4 +1,4 @@
-"""FP8 files with a scale a block, row or tensor, as DeepSeek, transformers and GPTQModel write them."""
+"""FP8 files with a scale a block, row or tensor, as DeepSeek, transformers, GPTQModel and FBGEMM write."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from kgen.checkpoints import known_settings
 from kgen.checkpoints.gptqmodel import DynamicMethod
-from kgen.checkpoints.method import Layout
-from kgen.checkpoints.settings import NameList, Settings, usually_skipped
+from kgen.checkpoints.method import Layout, UniformMethod
+from kgen.checkpoints.settings import HEAD, NameList, Settings, usually_skipped
 from kgen.common.sizes import ceil_div
 from kgen.formats import Format
 from kgen.formats.activations.e4m3 import FP8_BLOCK
@@ -20,31 +20,31 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Fp8Layout(Layout):
-    static: bool
-    scale_divides: bool
+    static: bool = False
+    scale_names: tuple[str, ...] = ("weight_scale",)  # any one of them
+    input_scale_names: tuple[str, ...] = ("input_scale",)
+    scale_divides: bool = False
 
     def weight(self, stored: Stored) -> Weight:
-        codes = stored.take("weight", "e4m3", None, None)
-        # Files made for vLLM use weight_scale and input_scale.
-        name = "weight_scale" if "weight_scale" in stored and not self.scale_divides else "weight_scale_inv"
-        kind = "e8m0" if self.format.ue8m0 and stored.holds(name, "e8m0") else "float"
+        codes, name = stored.take("weight", "e4m3", None, None), stored.first_of(*self.scale_names)
+        kind = "e8m0" if self.format.options.get("ue8m0") and stored.holds(name, "e8m0") else "float"
         if self.format.weight_scale == "tensor":
             scales = stored.scalar(name, kind)
         elif self.format.weight_scale == "row":
-            scales = stored.take(name, kind, len(codes))[:, None]
+            scales = stored.take_squeezed(name, kind, len(codes), 1)
         else:
-            scales = stored.take(name, kind, *(ceil_div(size, FP8_BLOCK) for size in codes.shape))
+            scales = stored.take_squeezed(name, kind, *(ceil_div(size, FP8_BLOCK) for size in codes.shape))
         if kind == "e8m0":
             scales = stored.powers_of_two(scales)
         if self.scale_divides:
             scales = scales.float().reciprocal()
-        input_name = "input_scale" if "input_scale" in stored else "activation_scale"
-        input_scale = stored.scalar(input_name) if self.static else None
+        input_scale = stored.input_scale(self.static, stored.first_of(*self.input_scale_names))
         return stored.weight(self.format, codes, scales, input_scale=input_scale)
 
 
 def _layout(settings: Settings) -> Fp8Layout:
     settings.refuse_unknown(known_settings.FP8)
+    settings.refuse("activation", "kgen would not quantize activations in that way")
     for key in ("fmt", "format", "checkpoint_format"):
         settings.choice(key, ["e4m3", "float8_e4m3", "float8_e4m3fn", "fp8"], "e4m3")
     for key, only in {"bits": 8, "group_size": -1, "sym": True, "expert_dtype": "fp8"}.items():
@@ -64,7 +64,9 @@ def _layout(settings: Settings) -> Fp8Layout:
         activation_scale="block" if weight_scale == "block" and not static else "token",
         ue8m0=settings.choice("scale_fmt", ["float", "ue8m0"], "float") == "ue8m0",
     )
-    return Fp8Layout(format, static, divides)
+    # Files made for vLLM use weight_scale and input_scale.
+    names = ("weight_scale_inv",) if divides else ("weight_scale_inv", "weight_scale")
+    return Fp8Layout(format, static, names, ("activation_scale", "input_scale"), divides)
 
 
 class Fp8(DynamicMethod):
@@ -72,3 +74,12 @@ class Fp8(DynamicMethod):
         super().__init__(settings, _layout)
         listed = settings.names("modules_to_not_convert") + settings.names("ignored_layers")
         self._skipped = NameList(listed or usually_skipped(settings))
+
+
+class FbgemmFp8(UniformMethod):
+    """`activation_scale_ub` makes FBGEMM clip a token's outliers. kgen scales for them, and clips none."""
+
+    def __init__(self, settings: Settings) -> None:
+        settings.refuse_unknown(known_settings.FBGEMM_FP8)
+        self.layouts = [Fp8Layout(Format("fp8", weight_scale="row", activation_scale="token"))]
+        self._skipped = NameList(settings.names("modules_to_not_convert") or [HEAD])

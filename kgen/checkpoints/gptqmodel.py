@@ -15,7 +15,6 @@ class DynamicMethod(UniformMethod):
         def checked_layout(own: Settings) -> Layout:
             own.refuse("adapter", "kgen would leave the adapter out")
             own.refuse("rotation", "kgen would leave the rotation out")
-            own.refuse("activation", "kgen would not quantize activations in that way")
             own.choice("method", [method], method)
             return layout_of(own)
 

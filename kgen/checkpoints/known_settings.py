@@ -42,6 +42,26 @@ FP8 = _keys(
     "activation_scheme expert_dtype fmt ignored_layers modules_to_convert modules_to_not_convert scale_fmt",
     "weight_block_size weight_scale_method weight_scale_semantics",
 )
+GPTQMODEL_ACTIVATION = _keys("attention global_scales mlp mode recipe")
+AUTO_ROUND = _keys(
+    _EVERY_METHOD,
+    _CALIBRATION,
+    "act_bits act_data_type act_dynamic act_group_size act_sym bits data_type extra_config group_size",
+    "model_free packing_format sym",
+)
+FBGEMM_FP8 = _keys(_EVERY_METHOD, "activation_scale_ub modules_to_not_convert")
+GPT_OSS = _keys(_EVERY_METHOD, "modules_to_not_convert")
+MODELOPT = _keys(
+    _EVERY_METHOD,
+    "config_groups exclude_modules group_size has_zero_point ignore pre_quant_scale producer quant_algo",
+    "kv_cache_deployment_supported kv_cache_quant_algo kv_cache_quantized_layers kv_cache_schema_version",
+    "quantized_layers",
+)
+W4AFP8 = _keys(
+    _EVERY_METHOD,
+    "activation_scheme fmt group_size ignored_layers linear_activation_scheme modules_to_not_convert",
+    "moe_activation_scheme weight_block_size",
+)
 BITNET = _keys(
     _EVERY_METHOD, "linear_class modules_to_not_convert quantization_mode rms_norm_eps use_rms_norm"
 )

@@ -24,6 +24,7 @@ class Layout(ABC):
     format: Format
 
     scales_in_model_type: ClassVar = False  # which may be float32
+    scales_may_be_float32: ClassVar = False  # whatever the model's type
 
     @abstractmethod
     def weight(self, stored: Stored) -> Weight: ...

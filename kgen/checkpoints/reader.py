@@ -10,6 +10,7 @@ import torch
 from kgen.checkpoints.method import Layout
 from kgen.checkpoints.methods import method_of
 from kgen.checkpoints.stored import Stored
+from kgen.checkpoints.widening import for_its_card
 from kgen.errors import ArgumentError, ArgumentTypeError, naming_layer
 from kgen.weight import Weight
 
@@ -46,7 +47,7 @@ class Reader:
                 raise ArgumentError(
                     f"the config leaves it unquantized, so it must be a float weight; got {list(tensors)}"
                 )
-            weight, norm = layout.weight(stored), None
+            weight, norm = for_its_card(layout.weight(stored)), None
             bias = stored.take("bias", "float", weight.shape[0]) if "bias" in stored else None
             if bias is not None and (scale := layout.bias_scale(stored)) is not None:
                 bias = bias.float() * scale.float()
@@ -115,12 +116,12 @@ def from_checkpoint(
         layout = method.layout_shown_by(stored) or listed
         if layout is None:
             raise ArgumentError("the config leaves it unquantized")
-        weight = layout.weight(stored)
+        weight = for_its_card(layout.weight(stored))
         # A Weight cannot carry these two, and a caller who did not know of them would get wrong results.
         if _NORM in stored:
             raise ArgumentError(f"a Weight has no place for {_NORM}: leave it out, and apply that norm to x")
         if "bias" in stored:
-            stored.take("bias", "float", weight.shape[0])
+            stored.take("bias", "float", *weight.shape[:-1])
             if layout.bias_scale(stored) is not None:
                 raise ArgumentError(
                     "this file's bias needs multiplying by weight_scale: do so, and leave it out"

@@ -95,9 +95,24 @@ def grouped_format(settings: Settings, bits: int, symmetric: bool) -> tuple[Form
     return Format(scheme, group_size=max(sizes), symmetric=symmetric), stored
 
 
+def against_tokens(format: Format, kind: str) -> Format:
+    """What holds a wNa16 format's weights for 8-bit tokens, "int" or "float", or else that format."""
+    scheme = f"w{format.bits}{'a8' if kind == 'int' else 'afp8'}"
+    plainest = {"group_size": None, "symmetric": True}
+    wanted = {name: format.options[name] for name in plainest if format.options[name] != plainest[name]}
+    offered = SCHEMES[scheme].options if scheme in SCHEMES else None
+    if offered is None or any(value not in offered.get(name, ()) for name, value in wanted.items()):
+        return format
+    return Format(scheme, **{name: format.options[name] for name in plainest if name in offered})
+
+
 def usually_skipped(settings: Settings) -> list[str]:
     """What stays in floats where a config lists nothing."""
     return [] if settings.get("lm_head", bool, False) else [HEAD]
+
+
+def is_routed_expert(name: str) -> bool:
+    return "experts" in name.split(".")
 
 
 class NameList:
@@ -109,6 +124,16 @@ class NameList:
         self._globs = [f"*.{entry}.*" for entry in self._runs if any(mark in entry for mark in "*?[")]
 
     def __contains__(self, name: str) -> bool:
-        parts = name.split(".")
-        runs = (".".join(parts[start:stop]) for start, stop in combinations(range(len(parts) + 1), 2))
-        return not self._runs.isdisjoint(runs) or any(fnmatchcase(f".{name}.", glob) for glob in self._globs)
+        listed = not self._runs.isdisjoint(runs_of(name))
+        return listed or any(fnmatchcase(f".{name}.", glob) for glob in self._globs)
+
+
+def runs_of(name: str) -> list[str]:
+    """Each run of a name's dotted parts."""
+    parts = name.split(".")
+    return [".".join(parts[start:stop]) for start, stop in combinations(range(len(parts) + 1), 2)]
+
+
+def closest_entry(entries: Collection[str], name: str) -> str | None:
+    """The longest key that is a run of the name's dotted parts."""
+    return max((run for run in runs_of(name) if run in entries), key=len, default=None)

@@ -12,7 +12,7 @@ from kgen.common.checks import FLOATS, INTEGERS, checked_tensor, refuse_capture
 from kgen.common.sizes import MAX_K, MAX_N, ceil_div, checked_size
 from kgen.common.tensors import check_range
 from kgen.errors import ArgumentError, ArgumentTypeError
-from kgen.formats import Format
+from kgen.formats import Format, weight_format
 from kgen.formats.weights.bitnet import from_tiles
 from kgen.formats.weights.microscaled import Mxfp4
 from kgen.quant.validation import checked_plain
@@ -45,6 +45,9 @@ class Stored:
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
+    def dims(self, name: str) -> int:
+        return int(getattr(self._tensors.get(name), "ndim", 0))
+
     def holds(self, name: str, kind: str) -> bool:
         return getattr(self._tensors.get(name), "dtype", None) in _TYPES[kind]
 
@@ -64,6 +67,29 @@ class Stored:
                 f"got {list(tensor.shape)}"
             )
         return tensor
+
+    def take_squeezed(self, name: str, kind: str, *shape: int) -> torch.Tensor:
+        """As `take`, but for axes of one, which each writer places in its own way."""
+        tensor = self._typed(name, kind)
+        if list(tensor.squeeze().shape) == [size for size in shape if size != 1]:
+            return tensor.reshape(shape)
+        return self.take(name, kind, *shape)
+
+    def first_of(self, *names: str) -> str:
+        """The one that is here, of a tensor's names, or else the usual one."""
+        return next((name for name in names if name in self), names[0])
+
+    def pass_over(self, name: str, kind: str = "float") -> None:
+        """A scalar that changes no value, and need not be here."""
+        if name in self:
+            self.scalar(name, kind)
+
+    def input_scale(self, static: bool, name: str = "input_scale") -> torch.Tensor | None:
+        if static and "input_zero_point" in self and self.scalar("input_zero_point", "int8").any():
+            raise ArgumentError(
+                "input_zero_point must be zero, since the config says that inputs are symmetric"
+            )
+        return self.scalar(name) if static else None
 
     def take_bytes(self, name: str, count: int) -> torch.Tensor:
         """A tensor whose shape and type only hold its bytes."""
@@ -124,6 +150,7 @@ class Stored:
 
     # For the formats' modules, which import no torch.
     fields = staticmethod(from_words)
+    stack = staticmethod(Weight.stack)
     from_tiles = staticmethod(from_tiles)
     powers_of_two = staticmethod(Mxfp4.from_bytes)
 
@@ -138,4 +165,23 @@ class Stored:
         """As `Weight.from_codes`, but scales that are wider than the config led us to expect are kept."""
         if self.shape and codes.shape != self.shape:
             raise ArgumentError(f"the weight must have shape {list(self.shape)}; got {list(codes.shape)}")
+        if not weight_format(format).activations.quantized:
+            more["input_scale"] = None  # it is for the narrower tokens that the file asked for
         return Weight._from_plain(checked_plain(format, codes, {"scales": scales, "zeros": zeros, **more}))
+
+    def integers(
+        self,
+        format: Format,
+        codes: torch.Tensor,
+        scales: torch.Tensor,
+        zeros: torch.Tensor | None,
+        g_idx: torch.Tensor | None,
+        input_scale: torch.Tensor | None = None,
+    ) -> Weight:
+        """From unsigned codes and zero points. Those of a symmetric format must have been checked."""
+        if weight_format(format).activations.quantized:  # such formats take signed ones
+            middle = 1 << (format.bits - 1)
+            codes = (codes - middle).char()
+            zeros = None if zeros is None or format.options.get("symmetric", True) else zeros.short() - middle
+            g_idx = g_idx if format.options.get("group_size") else None
+        return self.weight(format, codes, scales, zeros, g_idx=g_idx, input_scale=input_scale)

@@ -10,9 +10,11 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from kgen.checkpoints.folder import read_if_there, settings_of_folder
 from kgen.checkpoints.limits import check_model_sizes
 from kgen.checkpoints.method import Layout, Method
 from kgen.checkpoints.methods import method_of
+from kgen.checkpoints.widening import format_on
 from kgen.common import jsonfile
 from kgen.errors import ArgumentError, KgenError
 from kgen.formats import Format, weight_format
@@ -85,8 +87,10 @@ class ModelConfig:
     def weights(self, tp: int = 1) -> list[Packed]:
         return list(dict.fromkeys(layer.weight for layer in self.layers([], tp)))
 
-    def layers(self, formats: Sequence[Format], tp: int, more_shapes: Sequence[Shape] = ()) -> list[Layer]:
-        """In each format, or with none as the checkpoint's layers are once loaded, fused and sharded."""
+    def layers(
+        self, formats: Sequence[Format], tp: int, more_shapes: Sequence[Shape] = (), arch: str | None = None
+    ) -> list[Layer]:
+        """In each format, or with none as the checkpoint's are once loaded on `arch`, fused and sharded."""
         guess, found = Guess(self.path, self.fields), list[Layer]()
         built = self.built if self.built and (tp == 1 or self.built.can_be_cut) else None
         if self.built and not built:
@@ -100,16 +104,21 @@ class ModelConfig:
         method = self._method()
         projections = built.quantizable(tp) if built else guess.projections(tp) + guess.head(tp)
         passed_over: set[str] = set()
-        found += _layers([*projections, *more], partial(self._loaded, method, tp, passed_over))
+        found += _layers([*projections, *more], partial(self._loaded, method, tp, arch, passed_over))
         for why in sorted(passed_over):
             _log.warning(
                 "--tp %d cannot cut some layers of %s, which are left out: in %s", tp, self.path, why
             )
         return found
 
-    def _loaded(self, method: Method, tp: int, passed_over: set[str], projection: Projection) -> list[Packed]:
+    def _loaded(
+        self, method: Method, tp: int, arch: str | None, passed_over: set[str], projection: Projection
+    ) -> list[Packed]:
         shape, k = projection.shape, projection.shape[-1]
-        by_matrix = [_layouts(method, matrix) for matrix in projection.matrices]
+        by_matrix = [
+            [replace(each, format=format_on(each.format, arch)) for each in _layouts(method, matrix)]
+            for matrix in projection.matrices
+        ]
         layouts = list(dict.fromkeys(layout for each in by_matrix for layout in each))
         if not all(by_matrix) or (projection.siblings and len({_general(each) for each in layouts}) > 1):
             return []
@@ -132,10 +141,9 @@ class ModelConfig:
         return found
 
     def _method(self) -> Method:
-        stored, beside = self.fields.get("quantization_config"), self.path.with_name("quantize_config.json")
-        path = beside if stored is None and beside.exists() else self.path
-        if path is beside:
-            stored = jsonfile.read_object(beside)
+        read = partial(read_if_there, self.path.parent)
+        stored, name = settings_of_folder(self.fields.get("quantization_config"), read)
+        path = self.path if name == "config.json" else self.path.with_name(name)
         if not stored:
             raise ArgumentError(f"{self.path} has no quantization_config: name a format with --scheme")
         if isinstance(stored, dict) and stored.get("quant_method") == "kgen":
@@ -150,7 +158,7 @@ class ModelConfig:
 
     def _loaded_formats(self, layout: Layout, k: int) -> list[Format]:
         format = layout.format_at(k)
-        if layout.scales_in_model_type and self._type == "float32":
+        if layout.scales_may_be_float32 or (layout.scales_in_model_type and self._type == "float32"):
             return [format, weight_format(format).general_format]  # the values decide
         return [format]
 

@@ -7,17 +7,18 @@ from typing import Any
 
 import torch
 
+from kgen.checkpoints import stacks
 from kgen.checkpoints.reader import Loaded
 from kgen.common.checks import FLOATS, checked_tensor
 from kgen.errors import ArgumentError
 from kgen.formats.format import as_format
 from kgen.models import choice, float_experts
+from kgen.models.expert_weights import gate_first, with_one_input_scale
 from kgen.nn import WEIGHT_PREFIX, under
 from kgen.quant.regrouping import regrouped
 from kgen.weight import Weight
 
 SPELLINGS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"), ("fc1", "fc3", "fc2"))
-_INPUT_SCALES = ("input_scale", "activation_scale")
 
 Tensors = Mapping[str, torch.Tensor]
 # From a projection's name within the block, its tensors and its shape. None means that it is in floats.
@@ -46,16 +47,21 @@ def _saved(block: Any, tensors: Tensors, load: Load) -> list[Read]:
 
 def _apart(block: Any, tensors: Tensors, load: Load) -> list[Read]:
     (count, _, k), (_, n, inner) = choice.held_shapes(block)
-    gate, up, down = next((names for names in SPELLINGS if under(f"0.{names[2]}.", tensors)), SPELLINGS[0])
+    gate, up, down = own = max(SPELLINGS, key=lambda names: len(under(f"0.{names[2]}.", tensors)))
+    respelled = {other: part for names in SPELLINGS for other, part in zip(names, own)}
     first = [gate, up] if "gate_up" in float_experts.stacks(block) else [up]
     layers: dict[str, dict[str, torch.Tensor]] = {
         f"{expert}.{part}": {} for expert in range(count) for part in (*first, down)
     }
     for key, tensor in tensors.items():
         expert, part, leaf = (*key.split(".", 2), "", "")[:3]
-        if f"{expert}.{part}" not in layers:
+        if (
+            leaf == "input_scale"
+        ):  # w4afp8's are named as DeepSeek names the layers, whatever their weights are
+            part = respelled.get(part, part)
+        if (layer := layers.get(f"{expert}.{part}")) is None or leaf in layer:
             raise ArgumentError(f"it has no place for {key}")
-        layers[f"{expert}.{part}"][leaf] = tensor
+        layer[leaf] = tensor
     return [
         _joined(block, [{f"{e}.{p}": layers[f"{e}.{p}"] for p in parts} for e in range(count)], shape, load)
         for parts, shape in ((first, (inner, k)), ([down], (n, inner)))
@@ -63,35 +69,41 @@ def _apart(block: Any, tensors: Tensors, load: Load) -> list[Read]:
 
 
 def _stacked(block: Any, tensors: Tensors, load: Load) -> list[Read]:
-    """`down_proj_scale_inv` is to `down_proj` as a layer's `weight_scale_inv` is to its `weight`."""
     shapes = dict(zip(float_experts.stacks(block).values(), choice.held_shapes(block)))
     if strays := [key for key in tensors if not key.startswith(tuple(shapes))]:
         raise ArgumentError(f"it has no place for {strays[:3]}")
-    if gaps := [leaf for leaf in shapes if leaf not in tensors]:
+    if gaps := [leaf for leaf in shapes if leaf not in tensors and f"{leaf}_blocks" not in tensors]:
         raise ArgumentError(f"the files must hold {gaps[0]}; got {choice.some(list(tensors))}")
-    if any(float_experts.is_interleaved(block, leaf) for leaf in shapes):
-        raise ArgumentError("kgen reads no quantized stack in which the gate's rows alternate with others")
-    turned = [tuple(tensors[leaf].shape) == (e, k, n) for leaf, (e, n, k) in shapes.items()]
-    square = all(n == k for _, n, k in shapes.values())
-    transposed = float_experts.is_transposed(block) if square else all(turned)
+    # Codes may be packed along K, so only N shows which way round they lie.
+    straight, turned = (
+        all(
+            leaf in tensors and tensors[leaf].shape[axis : axis + 1] == (n,)
+            for leaf, (_, n, _) in shapes.items()
+        )
+        for axis in (1, 2)
+    )
+    transposed = turned and (not straight or float_experts.is_transposed(block))
     found = []
     for leaf, (count, *shape) in shapes.items():
-        own = {}
-        for suffix, tensor in under(leaf, tensors).items():
-            if tensor.shape[:1] != (count,):
-                raise ArgumentError(f"{leaf}{suffix} must have {count} experts; got {list(tensor.shape)}")
-            name = suffix[1:] if suffix[1:] in ("bias", *_INPUT_SCALES) else f"weight{suffix}"
-            own[name] = tensor.mT if transposed and tensor.dim() == 3 else tensor
-        experts = [{f"{e}.{leaf}": {name: t[e] for name, t in own.items()}} for e in range(count)]
-        found.append(_joined(block, experts, shape, load))
+        own = {stacks.layers_name(suffix): tensor for suffix, tensor in under(leaf, tensors).items()}
+        layers = stacks.by_expert(leaf, own, count, transposed)
+        experts = [{f"{e}.{leaf}": layer} for e, layer in enumerate(layers)]
+        found.append(_joined(block, experts, shape, load, float_experts.is_interleaved(block, leaf)))
     return found
 
 
-def _joined(block: Any, experts: Sequence[Mapping[str, Any]], shape: Sequence[int], load: Load) -> Read:
+def _joined(
+    block: Any,
+    experts: Sequence[Mapping[str, Any]],
+    shape: Sequence[int],
+    load: Load,
+    interleaved: bool = False,
+) -> Read:
     """One stack, from the tensors of the layers that make up each expert's rows."""
     layers = {name: tensors for expert in experts for name, tensors in expert.items()}
-    _share_input_scales(list(layers.values()))
     found = [_read(block, name, tensors, shape, load) for name, tensors in layers.items()]
+    if interleaved:
+        found = [(gate_first(matrix), None if bias is None else gate_first(bias)) for matrix, bias in found]
     _check_alike(found)
     width = len(experts[0])
 
@@ -101,21 +113,11 @@ def _joined(block: Any, experts: Sequence[Mapping[str, Any]], shape: Sequence[in
 
     matrices, biases = zip(*found)
     whole = (
-        stack(Weight, _in_one_group_size(matrices))
+        stack(Weight, with_one_input_scale(_in_one_group_size(matrices)))
         if isinstance(matrices[0], Weight)
         else stack(torch, matrices)
     )
     return whole, stack(torch, biases) if float_experts.has_biases(block) else None
-
-
-def _share_input_scales(layers: Sequence[dict[str, torch.Tensor]]) -> None:
-    """The experts take one quantized input, and the largest of their static scales clips no expert's."""
-    for leaf in _INPUT_SCALES:
-        scales = [tensors[leaf] for tensors in layers if leaf in tensors]
-        if scales and all(each.numel() == 1 and each.dtype in FLOATS and each.item() > 0 for each in scales):
-            largest = max(scales, key=float)
-            for tensors in (each for each in layers if leaf in each):
-                tensors[leaf] = largest
 
 
 def _in_one_group_size(weights: Sequence[Weight]) -> Sequence[Weight]:

@@ -9,6 +9,7 @@ import torch
 
 from kgen.checkpoints.reader import Loaded, Reader
 from kgen.checkpoints.settings import Settings
+from kgen.checkpoints.widening import for_its_card
 from kgen.common.checks import FLOATS, checked_tensor
 from kgen.errors import ArgumentError, naming_layer
 from kgen.models.saving import SAVED_CONFIG
@@ -36,7 +37,7 @@ class SavedReader:
         if not (state := under(WEIGHT_PREFIX, tensors)):
             return None
         with naming_layer(name):
-            w, norm = Weight.from_state_dict(state), None
+            w, norm = for_its_card(Weight.from_state_dict(state)), None
             if list(w.shape) != list(shape):
                 raise ArgumentError(f"the weight must have shape {list(shape)}; got {list(w.shape)}")
             rest = {key: t for key, t in tensors.items() if not key.startswith(WEIGHT_PREFIX)}

@@ -11,7 +11,7 @@ import torch
 
 from kgen import Weight
 from kgen.compat import deep_gemm
-from kgen.formats import Format
+from kgen.formats import Format, weight_format
 from kgen.kernels.problem import Problem
 from kgen.select import tables
 from tests.layers import normal, relative_error
@@ -278,3 +278,35 @@ def test_layers_are_scored_against_each_peer_at_its_best(bench):
     assert [*score.blocks(rows)] == ["fp8 at 1: 4.00 (a: 2.00, b: 8.00)"]
     rows = [["a", "1", "fp8", *each] for each in (("kgen", "10"), ("humming", "30"), ("humming-pdl", "20"))]
     assert [*score.expert_layers(rows)] == ["a fp8 over humming: 2.00 (1: 2.00)"]
+
+
+@pytest.mark.parametrize(
+    ("peer", "w4a16", "verdict"), [(12.6, 15.1, "PASS: 32/32"), (12.4, 15.1, "FAIL: 22/32"), (12.6, 14.9, "FAIL: 30/32")]
+)
+def test_each_further_scheme_must_lead_its_peers_and_two_must_lead_w4a16(bench, judge, peer, w4a16, verdict):
+    cases = bench.suite.SETS["schemes"]
+    rows = from_floats(cases, "kgen", lambda case: w4a16 if case.scheme == "w4a16" else 10)
+    assert judge("schemes", rows + from_floats(cases, "humming", lambda _: peer)) == verdict
+
+
+def test_humming_is_given_the_bits_groups_and_tokens_that_kgen_has(bench):
+    for scheme in bench.suite.FURTHER_SCHEMES:
+        own = weight_format(bench.suite.format_of(scheme))
+        weight, tokens = bench.peers.humming_schemas(scheme)
+        assert (int(re.search(r"\d", weight["dtype"])[0]), weight["group_size"]) == (own.bits, own.group_size)
+        operands = {"bf16": None, "i8": {"dtype": "int8"}, "e4m3": {"dtype": "float8e4m3"}}
+        assert tokens == operands[own.activations.operand("bf16")]
+        assert weight.get("has_zero_point", False) == ("zeros" in own.parts(1, 1))
+
+
+@pytest.mark.parametrize("scheme", ["mxfp4", "mxfp4-fp8"])
+def test_gpt_oss_layer_is_checked_with_its_biases_and_its_gate(bench, monkeypatch, scheme):
+    layer, seeds = importlib.import_module("moe"), iter(range(100))
+    monkeypatch.setattr(layer, "normal", lambda *shape: normal(*shape, seed=next(seeds)))
+    monkeypatch.setattr(layer, "checked", bench.expert_peers.ready)
+    model, x = layer.MODELS["gpt-oss-20b"]._replace(experts=4, hidden=96, inner=96), normal(5, 96, seed=200)
+    routes = [tuple(torch.rand(5, 4, generator=torch.Generator().manual_seed(0)).topk(2))]
+    assert [name for name, _ in layer.kgen(model, scheme, x, routes)] == ["kgen"]
+    monkeypatch.setattr(layer, "activated", lambda model, gate, up: gate * gate.sigmoid() * up)
+    with pytest.raises(ArithmeticError, match="wrong answer"):
+        list(layer.kgen(model, scheme, x, routes))

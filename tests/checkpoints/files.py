@@ -4,9 +4,11 @@ import copy
 import functools
 import json
 import re
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file
 
 _READABLE = """
@@ -21,12 +23,27 @@ gptq_w4_g32_asym_bias gptq_w8_channel_sym gptq_w8_g128_asym gptq_w8_g128_sym orb
 bnb_fp4 bnb_nf4 bnb_nf4_double ct_mxfp4 ct_mxfp4a16 ct_nvfp4 ct_nvfp4a16
 """
 NAMES = _READABLE.split()
+_SAMPLES = Path(__file__).with_name("samples")
+SAMPLES = sorted(path.stem for path in _SAMPLES.glob("*.safetensors"))
+
+
+def sample(name, device="cpu"):
+    """One of those that samples/make.py wrote, which need no KGEN_FIXTURES."""
+    with safe_open(path := _SAMPLES / f"{name}.safetensors", "pt") as file:
+        config, tensors = json.loads(file.metadata()["settings"]), load_file(path)
+    weight, tensors = tensors.pop("expected"), {key: tensor.to(device) for key, tensor in tensors.items()}
+    return SimpleNamespace(
+        name="model.layers.0.self_attn.k_proj", tensors=tensors, config=config, weight=weight
+    )
 
 
 def opened(fixtures, name, device="cpu"):
+    if name in SAMPLES:
+        return sample(name, device)
     folder = fixtures / "checkpoints" / name
     tensors = load_file(folder / "model.safetensors")
     return SimpleNamespace(
+        name="model.layers.3.mlp.up_proj",
         tensors={key.removeprefix("layer."): tensor.to(device) for key, tensor in tensors.items()},
         config=json.loads((folder / "config.json").read_text()).get("quantization_config", {}),
         **load_file(folder / "expected.safetensors"),

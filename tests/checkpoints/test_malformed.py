@@ -5,9 +5,10 @@ import torch
 
 import kgen
 from kgen.checkpoints.reader import Reader
-from tests.checkpoints.files import NAMES, changed, opened
+from tests.checkpoints.files import NAMES, SAMPLES, changed, opened
 
 LAYER = "model.layers.3.mlp.up_proj"
+OPTIONAL = {("modelopt_nvfp4", "input_scale"), ("sglang_w4afp8", "input_scale")}
 
 
 @pytest.mark.parametrize(
@@ -18,7 +19,7 @@ LAYER = "model.layers.3.mlp.up_proj"
         ("gptq_w4_g128_asym", {"sym": True}, "sym or checkpoint_format is wrong"),
         ("gptq_w4_g128_asym", {"sym": "false"}, "sym must be true or false"),
         ("gptq_w4_g128_sym", {"checkpoint_format": "marlin"}, "'marlin' is not supported"),
-        ("gptq_w4_g128_sym", {"format": "gptq_p"}, "'gptq_p' is not supported"),
+        ("gptq_w4_g128_sym", {"format": "bitblas"}, "'bitblas' is not supported"),
         ("gptq_w4_g128_sym", {"is_marlin_format": True}, "is_marlin_format"),
         ("gptq_v2_w4_g128_asym", {"format": "gptq"}, "contradicts itself"),
         ("gptq_w4_g128_sym", {"pack_dtype": "int16"}, "'int16' is not supported"),
@@ -54,13 +55,13 @@ LAYER = "model.layers.3.mlp.up_proj"
         ("ct_w4a16_g128_sym", {"config_groups": {}}, "must hold a group"),
         ("ct_w4a16_g128_sym", {"group.weights.num_bits": 8}, "96 words a row"),
         ("ct_w4a16_g128_sym", {"group.weights.actorder": "group"}, "must hold 'weight_g_idx'"),
-        ("ct_w4a16_g128_sym", {"group.input_activations": {"num_bits": 8}}, "a scale a row"),
+        ("ct_w4a16_g128_sym", {"group.input_activations": {"num_bits": 4}}, "num_bits = 4 is not supported"),
         ("ct_w4a16_g128_asym", {"group.weights.symmetric": True}, "weight_zero_point must be zero"),
         ("ct_w4a16_actorder_group", {"group.weights.actorder": "weight"}, "no act-order"),
         ("ct_w8a8_int_channel", {"group.input_activations.symmetric": False}, "no zero point"),
-        ("ct_w8a8_int_channel", {"group.input_activations.type": "float"}, "the weights are int"),
+        ("ct_fp8_channel", {"group.input_activations.type": "int"}, "the weights are float"),
         ("ct_w8a8_int_channel", {"group.output_activations": {"num_bits": 8}}, "output_activations"),
-        ("ct_fp8_channel", {"group.input_activations": None}, "16-bit activations are not supported"),
+        ("ct_fp8_channel", {"group.weights.num_bits": 6}, "num_bits = 6 is not supported"),
         ("ct_fp8_channel", {"group.weights.strategy": "tensor"}, "must hold one value"),
         ("ct_fp8_block", {"group.weights.block_structure": [96, 128]}, "blocks must be 128 by 128"),
         ("ct_fp8_block", {"group.input_activations.group_size": 64}, "group_size = 64"),
@@ -73,6 +74,34 @@ LAYER = "model.layers.3.mlp.up_proj"
         ("orbitquant_w4a4", {"fused_layout": {"version": 1}}, "fused_layout"),
         ("orbitquant_w4a4", {"activation_bits": 8}, "activation_bits = 8"),
         ("orbitquant_w4a4", {"block_size": 256}, "must divide K"),
+        ("ct_w5a16", {"group.weights.num_bits": 1}, "num_bits = 1 is not supported"),
+        ("ct_mxfp8", {"group.weights.group_size": 64}, "group_size = 64 is not supported"),
+        ("ct_mxfp8", {"group.format": "mxfp6-pack-quantized"}, "'mxfp6-pack-quantized' is not supported"),
+        ("gptqmodel_w4afp8", {"activation": "w4a8"}, "mode = 'w4a8' is not supported"),
+        ("gptqmodel_w4afp8", {"activation.novel": 1}, "novel = 1 is not supported"),
+        (
+            "auto_round_w4",
+            {"packing_format": "auto_round:llm_compressor"},
+            "llm_compressor' is not supported",
+        ),
+        ("auto_round_w4", {"data_type": "mx_fp"}, "'mx_fp' is not supported"),
+        ("auto_round_w4", {"act_bits": 8}, "act_bits = 8 is not supported"),
+        ("auto_round_w4", {"rotation_config": {"block": 32}}, "rotation_config = .* is not supported"),
+        ("auto_round_w4", {"bits": 16}, "leaves every layer in floats"),
+        ("auto_round_w3_asym", {"packing_format": None}, "has no 'packing_format'"),
+        ("modelopt_nvfp4", {"quantization.quant_algo": "NVFP4_AWQ"}, "'NVFP4_AWQ' is not supported"),
+        ("modelopt_nvfp4", {"quantization.group_size": 32}, "group_size = 32 is not supported"),
+        ("modelopt_nvfp4", {"quantization.pre_quant_scale": True}, "pre_quant_scale = True is not supported"),
+        ("modelopt_nvfp4", {"quantization.lora_rank": 8}, "lora_rank = 8 is not supported"),
+        ("modelopt_nvfp4", {"quantization.quant_algo": "MIXED_PRECISION"}, "must name the layers"),
+        (
+            "modelopt_nvfp4",
+            {"quantization.quant_algo": "FP8", "quantization.group_size": None},
+            "must be torch.float8",
+        ),
+        ("sglang_w4afp8", {"group_size": 64}, "group_size = 64 is not supported"),
+        ("sglang_w4afp8", {"weight_block_size": [32, 32]}, "blocks must be 128 by 128"),
+        ("gpt_oss", {"novel": 1}, "novel = 1 is not supported"),
     ],
 )
 def test_a_config_that_is_unknown_or_disagrees_with_its_tensors(fixtures, name, changes, cause):
@@ -106,18 +135,21 @@ def test_a_spoiled_tensor(fixtures, name, key, spoil, cause):
         Reader(file.config).load(LAYER, file.tensors | {key: spoil(file.tensors[key])})
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [*NAMES, *SAMPLES])
 def test_no_tensor_can_be_missing_cut_retyped_or_unexplained(fixtures, name):
     file = opened(fixtures, name)
     spoiled = [file.tensors | {"lora_A": torch.ones(1)}]
     for key, tensor in file.tensors.items():
         cuts = [tensor.narrow(dim, 0, size - 1) for dim, size in enumerate(tensor.shape)]
-        spoiled += [file.tensors | {key: each} for each in (*cuts, tensor[:0], tensor.double())]
-        if key not in ("bias", "input_global_scale") and (key != "g_idx" or file.config["desc_act"]):
+        spoiled += [
+            file.tensors | {key: each} for each in (*cuts, torch.atleast_1d(tensor)[:0], tensor.double())
+        ]
+        optional = key in ("bias", "input_global_scale") or (name, key) in OPTIONAL
+        if not optional and (key != "g_idx" or file.config["desc_act"]):
             spoiled.append({other: each for other, each in file.tensors.items() if other != key})
     for tensors in spoiled:
-        with pytest.raises(kgen.KgenError, match=f"^layer {LAYER}: "):
-            Reader(file.config).load(LAYER, tensors, file.weight.shape)
+        with pytest.raises(kgen.KgenError, match=f"^layer {file.name}: "):
+            Reader(file.config).load(file.name, tensors, file.weight.shape)
 
 
 def test_what_a_weight_cannot_carry_is_not_dropped_in_silence(fixtures):

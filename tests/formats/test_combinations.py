@@ -8,7 +8,7 @@ import torch
 import kgen
 from generators.case import Case
 from generators.check import check
-from kgen.formats import E4m3Activations, GroupedFormat, Int8Activations, WeightFormat
+from kgen.formats import E4m3Activations, GroupedFormat, Int8Activations, WeightFormat, weight_format
 from kgen.formats.registry import SCHEMES
 from kgen.formats.weights.signed import SignedFormat
 from kgen.formats.weights.unsigned import UnsignedFormat
@@ -17,6 +17,7 @@ from kgen.kernels import space
 from kgen.kernels.epilogues import Epilogue
 from kgen.kernels.problem import Problem
 from kgen.runtime.devices import required_gpu
+from tests.layers import integers
 
 
 @pytest.fixture
@@ -43,7 +44,8 @@ def test_group_scales_meet_int8_tokens(scheme, device):
     problem = Problem(format, 40, 700, required_gpu(device).arch)
     assert (problem.mma_result, problem.accumulator) == ("int", "float")
     specs = one_of_each(problem, lambda spec: (spec.mainloop, spec.takes_floats))
-    assert specs.keys() == {("mma", False), ("mma", True)} and not faults(specs, device)
+    hopper = {("wgmma_rs", False)} if problem.arch == HOPPER else set()
+    assert specs.keys() == {("mma", False), ("mma", True), *hopper} and not faults(specs, device)
 
 
 def test_row_scaled_weights_meet_float_tokens(scheme, device, tmp_path):
@@ -71,8 +73,7 @@ def test_five_bits_are_right(scheme, device):
 @pytest.mark.parametrize(
     ("base", "attributes", "cause"),
     [
-        (UnsignedFormat, {"bits": 6}, "must fill 16-bit lanes"),
-        (UnsignedFormat, {"bits": 7}, "must fill 16-bit lanes"),
+        (UnsignedFormat, {"bits": 6, "activations": Int8Activations()}, "must make whole fields"),
         (UnsignedFormat, {"bits": 5, "block_k": 128}, "whole segments"),
         (UnsignedFormat, {"bits": 4, "activations": Int8Activations()}, "must fill 16-bit lanes"),
         (UnsignedFormat, {"bits": 4, "group_size": 16}, "whole fields"),
@@ -87,9 +88,11 @@ def test_what_the_templates_cannot_compute_does_not_compile(base, attributes, ca
         kgen.get_kernel(scheme(base, **attributes), 1, 64, 1024, arch=HOPPER)
 
 
-def test_what_the_usual_packer_cannot_arrange_does_not_pack(scheme):
-    with pytest.raises(kgen.KgenError, match="6 bits do not fill lanes"):
-        kgen.quantize(torch.ones(4, 256), scheme(UnsignedFormat, bits=6))
+@pytest.mark.parametrize("bits", [3, 5, 6, 7])
+def test_the_usual_packer_arranges_any_width_in_bytes_too(scheme, bits):
+    weights = weight_format(scheme(WeightFormat, bits=bits, decoder="", activations=Int8Activations()))
+    codes = integers(0, 1 << bits, 4, weights.block_k)
+    assert torch.equal(weights.unpack_codes(weights.pack_codes(codes)), codes)
 
 
 @pytest.mark.usefixtures("emulator")

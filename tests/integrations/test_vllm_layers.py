@@ -2,17 +2,18 @@
 
 import importlib.util
 import json
+import re
 import shutil
 import weakref
 from types import SimpleNamespace
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 import kgen
 from kgen.errors import ArgumentError, DependencyError
-from tests.checkpoints.files import NAMES, opened
+from tests.checkpoints.files import NAMES, SAMPLES, opened
 from tests.layers import normal
 from tests.sandbox import ROOT, python
 
@@ -97,14 +98,18 @@ def joined(model_of):
 
 
 # Microsoft's BitNet layout comes with no config.json, and so is no model for vLLM.
-@pytest.mark.parametrize("name", [name for name in NAMES if not name.startswith("bitnet_gpu")])
+@pytest.mark.parametrize("name", [name for name in [*NAMES, *SAMPLES] if not name.startswith("bitnet_gpu")])
 def test_every_format_gives_what_from_checkpoint_does(fixtures, model_of, name):
-    file, stored = opened(fixtures, name), load_file(fixtures / "checkpoints" / name / "model.safetensors")
+    file = opened(fixtures, name)
+    stored = {f"layer.{leaf}": each for leaf, each in file.tensors.items()}
     (n, k), bias = file.weight.shape, file.tensors.get("bias")
+    if name.startswith("auto_round"):  # whose config goes by the layer's name
+        file.config = json.loads(re.sub(r"model\.layers\.0[\w.]*", "layer", json.dumps(file.config)))
     model, layer = model_of(stored, file.config, ReplicatedLinear, k, n, bias=bias is not None)
     AutoWeightsLoader(model).load_weights(stored.items())
     finish(layer)
-    x, w = normal(3, k, dtype=torch.bfloat16), kgen.from_checkpoint(file.tensors, file.config, shape=(n, k))
+    x = normal(3, k, dtype=torch.bfloat16)
+    w = kgen.from_checkpoint(file.tensors, file.config, name="layer", shape=(n, k))
     with torch.no_grad():
         assert torch.equal(layer(x)[0], kgen.linear(x, w, bias))
 

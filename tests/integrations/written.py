@@ -31,6 +31,7 @@ MODELS = {
         "moe_intermediate_size": 256,
         "shared_expert_intermediate_size": 256,
     },
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 4, "num_key_value_heads": 2, "head_dim": 64},
 }
 
 
@@ -94,6 +95,45 @@ def fp8(name, n, k, seed):
     return {"weight": codes, "weight_scale_inv": scales.float()}, values
 
 
+def e2m1(n, k, seed):
+    """Codes two to a byte, and their values."""
+    codes, sizes = integers(0, 16, n, k, seed=seed), torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    return nibbles(codes).view(torch.uint8), torch.cat([sizes, -sizes])[codes.int()]
+
+
+def gpt_oss(name, n, k, seed):
+    (pairs, values), exponents = e2m1(n, k, seed), integers(-8, -4, n, k // 32, seed=seed).int()
+    stored = {"blocks": pairs.view(n, -1, 16), "scales": (exponents + 127).byte()}
+    return stored, values * (2.0**exponents).repeat_interleave(32, 1)
+
+
+def modelopt_nvfp4(name, n, k, seed):
+    (pairs, values), scales = e2m1(n, k, seed), integers(1, 8, n, k // 16, seed=seed).float()
+    stored = {
+        "weight": pairs,
+        "weight_scale": scales.to(torch.float8_e4m3fn),
+        "input_scale": torch.tensor(0.01),
+    }
+    stored["weight_scale_2"] = torch.tensor(0.003 + seed % 3 / 1000)
+    return stored, values * scales.repeat_interleave(16, 1) * stored["weight_scale_2"]
+
+
+def modelopt_fp8(name, n, k, seed):
+    """Each expert has its own input scale."""
+    codes, scale = normal(n, k, seed=seed).to(torch.float8_e4m3fn), torch.tensor(0.04 + seed % 3 / 100)
+    input_scale = torch.tensor(0.05 + seed % 5 / 100 * ("experts" in name))
+    return {"weight": codes, "weight_scale": scale, "input_scale": input_scale}, codes.float() * scale
+
+
+def w4afp8(name, n, k, seed):
+    if "experts" not in name:
+        return fp8(name, n, k, seed)
+    codes, scales = integers(-7, 8, n, k, seed=seed), (normal(n, k // 128, seed=seed).abs() + 1) / 256
+    stored = {"weight": nibbles(codes & 15).view(torch.int8), "weight_scale_inv": scales}
+    stored["input_scale"] = torch.tensor([0.05 + seed % 5 / 100])
+    return stored, codes * scales.float().repeat_interleave(128, 1)
+
+
 INT4 = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 32}
 CONFIGS = {
     gptq: {
@@ -114,6 +154,12 @@ CONFIGS = {
         "ignore": ["lm_head", "re:.*mlp.gate$", "model.layers.1.self_attn.k_proj"],
     },
     fp8: {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
+}
+MORE_CONFIGS = {
+    gpt_oss: {"quant_method": "mxfp4"},
+    modelopt_fp8: {"quant_method": "modelopt", "quant_algo": "FP8", "ignore": ["lm_head", "*mlp.gate"]},
+    modelopt_nvfp4: {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "NVFP4"}},
+    w4afp8: {"quant_method": "w4afp8"},
 }
 QUANTIZED = {gptq: r".*(_proj|lm_head)", compressed: r"(?!.*1\.self_attn\.k_proj).*_proj"}
 
@@ -136,7 +182,13 @@ def write(folder, model_type, writer, seed=0):
     floats, stored = load_file(folder / "model.safetensors"), {}
     for index, (key, tensor) in enumerate(floats.items()):
         stored[key], name = tensor, key.removesuffix(".weight")
-        if name != key and re.fullmatch(QUANTIZED.get(writer, r".*_proj"), name):
+        if writer is gpt_oss and tensor.dim() == 3:
+            owns, values = zip(
+                *(writer(name, *each.T.shape, index + e) for e, each in enumerate(stored.pop(key)))
+            )
+            floats[key] = torch.stack(values).mT.contiguous()
+            stored |= {f"{key}_{leaf}": torch.stack([own[leaf] for own in owns]) for leaf in owns[0]}
+        elif writer is not gpt_oss and name != key and re.fullmatch(QUANTIZED.get(writer, r".*_proj"), name):
             own, floats[key] = writer(name, *stored.pop(key).shape, 100 * seed + index)
             stored |= {f"{name}.{leaf}": each.contiguous() for leaf, each in own.items()}
     save_file(floats, folder / "model.safetensors")
@@ -144,9 +196,15 @@ def write(folder, model_type, writer, seed=0):
         folder, dtype=torch.float64, experts_implementation="eager"
     )
     (folder / "model.safetensors").unlink()
+    if writer is w4afp8:
+        short = {"gate_proj.input": "w1.input", "up_proj.input": "w3.input", "down_proj.input": "w2.input"}
+        stored = {re.sub("|".join(short), lambda found: short[found[0]], key): t for key, t in stored.items()}
     save_file(stored, folder / "model.safetensors")
-    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": CONFIGS[writer]}
-    (folder / "config.json").write_text(json.dumps(config))
+    settings, config = (CONFIGS | MORE_CONFIGS)[writer], json.loads((folder / "config.json").read_text())
+    if "quantization" in settings:
+        (folder / "hf_quant_config.json").write_text(json.dumps(settings))
+    else:
+        (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
     return model
 
 

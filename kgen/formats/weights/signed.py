@@ -9,7 +9,6 @@ from kgen.common.lazy import torch
 from kgen.common.tensors import TINY, in_groups
 from kgen.formats.activations.base import ActivationFormat
 from kgen.formats.activations.int8 import Int8Activations
-from kgen.formats.format import Format
 from kgen.formats.parts import Tensors
 from kgen.formats.weights.base import StoredAsOperands, WeightFormat
 from kgen.formats.weights.grouped import group_means
@@ -29,10 +28,6 @@ class SignedFormat(WeightFormat):
     @cached_property
     def activations(self) -> ActivationFormat:
         return Int8Activations()
-
-    @property
-    def tuned_like(self) -> Format:
-        return Format(self.name)
 
     @property
     def _middle(self) -> int:

@@ -24,6 +24,7 @@ from kgen.models.stored_layers import home_of
 _NEEDLESS = (
     *(r"rotary_emb\.inv_freq$", r"position_ids$", r"attn\.(masked_)?bias$"),
     *(r"attn\.([qkv]|kv|prob)_scale$", r"\.([qkv])_proj\.[qkv]_scale$", r"\.[kv]_proj\.output_scale$"),
+    r"\.([kv])_proj\.\1_bias$",
 )
 _WITHHELD = "withheld_by_kgen"
 

@@ -6,16 +6,17 @@ import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers.utils.logging import EmptyTqdm, set_tqdm_hook
 
+from kgen.checkpoints.folder import read_if_there, settings_of_folder
 from kgen.checkpoints.limits import check_values
 from kgen.checkpoints.reader import Reader
 from kgen.common.checks import checked_float_type
-from kgen.common.jsonfile import read_object
 from kgen.errors import ArgumentError, KgenError
 from kgen.formats import Format
 from kgen.formats.format import as_format
@@ -154,12 +155,9 @@ def _requested_dtype(dtype: object, torch_dtype: object) -> torch.dtype | None:
 def _reader(folder: Path, config: Any, format: Format | None) -> Reader | SavedReader | None:
     """Takes the quantization_config out of the config, lest transformers act on it."""
     found = [vars(part).pop("quantization_config", None) for part in (config, config.get_text_config())]
-    settings, source = found[0] or found[1], f"{folder / 'config.json'}: quantization_config"
-    if not settings and (beside := folder / "quantize_config.json").exists():
-        settings, source = read_object(beside), f"{beside}: quantization_config"
-        check_values(settings, source)
-    if not settings and (beside := folder / "hf_quant_config.json").exists():
-        raise ArgumentError(f"{beside} says that ModelOpt wrote this folder, whose files kgen does not read")
+    settings, name = settings_of_folder(found[0] or found[1], partial(read_if_there, folder))
+    source = f"{folder / name}: quantization_config"
+    check_values(settings, source)
     if not settings:
         if format is None:
             raise ArgumentError(

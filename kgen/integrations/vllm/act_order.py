@@ -9,6 +9,7 @@ from __future__ import annotations
 import torch
 
 from kgen.errors import ArgumentError
+from kgen.models.expert_weights import with_rows
 from kgen.ops.moe import moe
 from kgen.weight import Weight
 
@@ -24,7 +25,7 @@ def sorted_expert(gate: Weight, up: Weight, down: Weight) -> tuple[Weight, Weigh
     (gate, order), (up, up_order), (down, inner_order) = map(_sorted_columns, (gate, up, down))
     if not torch.equal(order, up_order):
         raise ArgumentError("an expert's gate and up projections must have the same g_idx; got two")
-    return _with_rows(gate, inner_order), _with_rows(up, inner_order), down, order.int()
+    return with_rows(gate, inner_order), with_rows(up, inner_order), down, order.int()
 
 
 def _sorted_columns(w: Weight) -> tuple[Weight, Tensor]:
@@ -36,12 +37,6 @@ def _sorted_columns(w: Weight) -> tuple[Weight, Tensor]:
     if (groups != in_order // w.format.group_size).any():
         raise ArgumentError(f"an expert's g_idx must give each group {w.format.group_size} columns")
     return Weight._from_plain(plain.replaced(codes=plain.codes[:, order], g_idx=None)), order
-
-
-def _with_rows(w: Weight, order: Tensor) -> Weight:
-    plain = w._plain()
-    parts = {name: plain.tensors[name][order] for name, part in plain.parts.items() if part.rows == 1}
-    return Weight._from_plain(plain.replaced(None, codes=plain.codes[order], **parts))
 
 
 def reordered_moe(

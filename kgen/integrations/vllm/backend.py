@@ -86,7 +86,7 @@ class Backend:
         checkpoint = self._checkpoint
         if checkpoint.is_quantized and are_in_floats(checkpoint, layer, prefix):
             return False
-        what = unsupported(layer, self._config.lora_config)
+        what = unsupported(checkpoint, layer, prefix, self._config.lora_config)
         if what and checkpoint.is_quantized:
             raise refusal(f"experts with {what}, as {prefix} has")
         if what:

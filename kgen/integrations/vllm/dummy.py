@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from kgen.checkpoints.method import Layout
+from kgen.checkpoints.widening import for_its_card
 from kgen.integrations.vllm.checkpoint import Matrix
 from kgen.ops.quantize import quantize
 from kgen.weight import Weight
@@ -15,7 +16,7 @@ def random_matrix(n: int, k: int, layout: Layout | None, device: torch.device) -
     floats /= 10 * k**0.5  # so that no depth of layers overflows
     if layout is None:
         return floats
-    w = quantize(floats, layout.format_at(k))
+    w = for_its_card(quantize(floats, layout.format_at(k)))
     if not layout.reorders:
         return w
     groups = (torch.arange(k, dtype=torch.int32, device=device) // w.format.group_size).roll(1)

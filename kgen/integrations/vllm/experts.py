@@ -2,39 +2,48 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
 from kgen.errors import ArgumentError, naming_layer
-from kgen.integrations.vllm import act_order, matrices
-from kgen.integrations.vllm.checkpoint import SAVED_HEADER, UNQUANTIZED, Checkpoint, Matrix
+from kgen.integrations.vllm import act_order, matrices, stacks
+from kgen.integrations.vllm.checkpoint import UNQUANTIZED, Checkpoint, Matrix
 from kgen.integrations.vllm.dummy import random_matrix
 from kgen.integrations.vllm.inbox import Inbox, Tensors
-from kgen.integrations.vllm.options import Options
+from kgen.integrations.vllm.options import Options, refusal
 from kgen.integrations.vllm.startup import Startup
 from kgen.kernels.epilogues import MODEL_ACTIVATIONS
+from kgen.models.expert_weights import with_one_input_scale
 from kgen.ops.moe import moe
 from kgen.ops.quantize import quantize
 from kgen.weight import Weight
 
 _PROJECTIONS = _GATE, _UP, _DOWN = "w1", "w3", "w2"
-_SAVED_STACKS = {"gate_up": (_GATE, _UP), "down": (_DOWN,)}  # as kgen saves them, each with every expert
+_STACKS = {"gate_up": (_GATE, _UP), "down": (_DOWN,)}
 _PLAIN_EXCHANGES = ("allgather_reducescatter", "naive")  # which vLLM does itself, around `apply`
+_ACTIVATIONS = {name: name for name in MODEL_ACTIVATIONS} | {stacks.INTERLEAVED: "clamped_swiglu"}
 
-_Expert = tuple[Weight, Weight, torch.Tensor | None]  # gate and up, down, and the input's order
+
+class _Expert(NamedTuple):
+    gate_up: Weight
+    down: Weight
+    order: torch.Tensor | None  # of its input's columns
+    biases: Sequence[torch.Tensor]
 
 
-def unsupported(layer: Any, lora_config: Any) -> str | None:
+def unsupported(checkpoint: Checkpoint, layer: Any, prefix: str, lora_config: Any) -> str | None:
     """What these experts have that `KgenMoEMethod` does not serve."""
-    parallel = layer.moe_config.moe_parallel_config
+    parallel, activation = layer.moe_config.moe_parallel_config, layer.activation.value
+    apart = checkpoint.has_headers and not stacks.whole_stacks(checkpoint, layer, prefix)
     has = {
-        f"the activation {layer.activation.value}": layer.activation.value not in MODEL_ACTIVATIONS,
+        f"the activation {activation}": activation not in _ACTIVATIONS,
+        "an interleaved gate, unless they are stored as stacks": activation == stacks.INTERLEAVED and apart,
         "a clamped activation": layer.swiglu_limit is not None,
-        "biases": layer.moe_config.has_bias,
+        "biases": layer.moe_config.has_bias and activation != stacks.INTERLEAVED,
         "the router's weights on their input": layer.apply_router_weight_on_input,
         "LoRA adapters (--lora-target-modules can name the other layers)": (
             lora_config and _may_adapt_experts(lora_config.target_modules)
@@ -64,6 +73,7 @@ class KgenMoEMethod(FusedMoEMethodBase):
         super().__init__(moe_config)
         self._checkpoint, self._options, self._startup, self._prefix = checkpoint, options, startup, prefix
         self._projections: dict[tuple[int, str], Matrix] = {}  # uncut, until an expert has all three
+        self._biases: dict[tuple[int, str], torch.Tensor] = {}  # likewise
         self._experts: dict[int, _Expert] = {}
 
     def create_weights(
@@ -78,12 +88,16 @@ class KgenMoEMethod(FusedMoEMethodBase):
         self._count, self._inner = num_experts, intermediate_size_per_partition
         whole = self._inner * self.moe.tp_size
         self._shapes = {_GATE: (whole, hidden_size), _UP: (whole, hidden_size), _DOWN: (hidden_size, whole)}
-        kinds = self._checkpoint.kinds_under(self._prefix)
-        self._inbox = Inbox(partial(self._take, layer), kinds, 3 * num_experts)
-        for stack in ("w13_", "w2_"):
-            self._inbox.add_slots(layer, stack, partial(self._loader, layer))
-        if any(SAVED_HEADER in kind for kind in kinds):
-            layer.load_weights = partial(_load_saved_stacks, layer)
+        self._dtype, self._stacks = params_dtype, stacks.whole_stacks(self._checkpoint, layer, self._prefix)
+        if self._stacks:
+            self._inbox = stacks.inbox_for(
+                self._checkpoint, layer, self._stacks, partial(self._take_stack, layer)
+            )
+        else:
+            kinds = self._checkpoint.kinds_under(self._prefix)
+            self._inbox = Inbox(partial(self._take, layer), kinds, 3 * num_experts)
+            for stack in ("w13_", "w2_"):
+                self._inbox.add_slots(layer, stack, partial(self._loader, layer))
         self._startup.expect(layer)
 
     def _loader(self, layer: Any, leaf: str) -> Any:
@@ -95,10 +109,9 @@ class KgenMoEMethod(FusedMoEMethodBase):
             expert_id: int,
             return_success: bool = False,
         ) -> bool:
-            stacked = len(_SAVED_STACKS.get(shard_id, ())) * self._count
-            if not stacked and _local(layer, expert_id) < 0:
+            if _local(layer, expert_id) < 0:
                 return False
-            self._inbox.put(param, (expert_id, shard_id), stacked or 1, leaf, loaded_weight)
+            self._inbox.put(param, (expert_id, shard_id), 1, leaf, loaded_weight)
             return True
 
         weight_loader.supports_moe_loading = True  # type: ignore[attr-defined]
@@ -106,56 +119,69 @@ class KgenMoEMethod(FusedMoEMethodBase):
 
     def _take(self, layer: Any, part: tuple[int, str], tensors: Tensors) -> None:
         expert, projection = part
-        if projection in _SAVED_STACKS:
-            return self._take_stack(layer, projection, tensors)
         name = _name(layer, self._prefix, expert, projection)
         self._add(layer, expert, projection, self._checkpoint.read(name, tensors, self._shapes[projection]))
 
-    def _take_stack(self, layer: Any, name: str, tensors: Tensors) -> None:
-        projections, count = _SAVED_STACKS[name], layer.global_num_experts
+    def _take_stack(self, layer: Any, part: str, tensors: Tensors) -> None:
+        projections, count = _STACKS[part], layer.global_num_experts
         n, k = self._shapes[projections[0]]
-        stack: Any = self._checkpoint.read(
-            f"{self._prefix}.{name}", tensors, (count, len(projections) * n, k)
+        own, shape = (
+            [each for each in range(count) if _local(layer, each) >= 0],
+            (count, len(projections) * n, k),
         )
-        for expert in (each for each in range(count) if _local(layer, each) >= 0):
-            one = Weight._from_plain(stack._plain(expert))
+        for expert, matrix, bias in stacks.read(self._checkpoint, self._stacks[part], tensors, shape, own):
             for index, projection in enumerate(projections):
-                self._add(layer, expert, projection, matrices.cut(one, 0, index * n, (index + 1) * n))
+                if bias is not None:
+                    self._biases[expert, projection] = bias[index * n : (index + 1) * n]
+                self._add(layer, expert, projection, matrices.cut(matrix, 0, index * n, (index + 1) * n))
 
     def _add(self, layer: Any, expert: int, projection: str, matrix: Matrix) -> None:
         self._projections[expert, projection] = matrix
         with naming_layer(self._prefix):
             if all((expert, each) in self._projections for each in _PROJECTIONS):
-                whole = [self._projections.pop((expert, each)) for each in _PROJECTIONS]
-                self._experts[_local(layer, expert)] = self._share(whole)
+                parts = [(expert, each) for each in _PROJECTIONS]
+                whole = [self._projections.pop(part) for part in parts]
+                biases = [self._biases.pop(part) for part in parts if part in self._biases]
+                self._experts[_local(layer, expert)] = self._share(whole, biases)
             if len(self._experts) == self._count:
                 experts, self._experts = self._experts, {}
                 _keep(layer, [experts[each] for each in range(self._count)])
 
-    def _share(self, whole: list[Any]) -> _Expert:
+    def _share(self, whole: list[Any], biases: Sequence[torch.Tensor]) -> _Expert:
         """This rank's, of an expert's gate, up and down projections."""
         format, order = self._options.format, None
         if not format and not all(isinstance(each, Weight) for each in whole):
             raise ArgumentError("its experts must all be quantized, or none; got some of each")
+        if len(biases) != (wanted := len(whole) * self.moe.has_bias):
+            raise ArgumentError(f"each expert must have {wanted} biases in the files; got {len(biases)}")
         if not format and any(map(act_order.is_reordered, whole)):
+            if biases:
+                raise refusal("experts with both biases and act-order")
             *whole, order = act_order.sorted_expert(*whole)
         ranks = self.moe.tp_rank, self.moe.tp_size
         own: list[Any] = [
             matrices.share(each, dim, self._inner, *ranks) for each, dim in zip(whole, (0, 0, 1))
         ]
+        if biases:  # the ranks' outputs are summed, so only the first adds the down projection's
+            gate_up: list[Any] = [matrices.share(each, 0, self._inner, *ranks) for each in biases[:2]]
+            biases = [each.to(self._dtype) for each in (torch.cat(gate_up), biases[2] * (ranks[0] == 0))]
         if format:
-            return quantize(torch.cat(own[:2]), format), quantize(own[2], format), None
-        return Weight.cat(own[:2]), own[2], order
+            return _Expert(quantize(torch.cat(own[:2]), format), quantize(own[2], format), None, biases)
+        return _Expert(Weight.cat(with_one_input_scale(own[:2])), own[2], order, biases)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         self._inbox.flush()
         with naming_layer(self._prefix):
             if self._options.is_dummy and not hasattr(layer, "matrices"):
-                _keep(layer, [self._share([self._dummy(layer, each) for each in _PROJECTIONS])] * self._count)
+                whole = [self._dummy(layer, each) for each in _PROJECTIONS]
+                zeros = [
+                    torch.zeros(each.shape[0], device=each.device) for each in whole if self.moe.has_bias
+                ]
+                _keep(layer, [self._share(whole, zeros)] * self._count)
             if self._projections or self._experts or not hasattr(layer, "matrices"):
                 found = 3 * len(self._experts) + len(self._projections)
                 raise ArgumentError(f"the files must hold {3 * self._count} projections; got {found}")
-        self._startup.experts_loaded(layer, layer.activation.value)
+        self._startup.experts_loaded(layer, _ACTIVATIONS[layer.activation.value])
 
     def _dummy(self, layer: Any, projection: str) -> Matrix:
         layout = self._checkpoint.layout_of(_name(layer, self._prefix, 0, projection))
@@ -169,30 +195,23 @@ class KgenMoEMethod(FusedMoEMethodBase):
     ) -> torch.Tensor:
         """vLLM runs any shared experts itself. Its map gives -1 for another rank's expert."""
         experts = topk_ids if layer.expert_map is None else layer.expert_map[topk_ids]
-        (gate_up, down, *orders), activation = layer.matrices, layer.activation.value
-        if orders:
-            return act_order.reordered_moe(x, gate_up, down, orders[0], experts, topk_weights, activation)
+        (gate_up, down, *more), activation = layer.matrices, _ACTIVATIONS[layer.activation.value]
+        if self.moe.has_bias:
+            return moe(x, gate_up, down, experts, topk_weights, activation=activation, biases=tuple(more))
+        if more:
+            return act_order.reordered_moe(x, gate_up, down, more[0], experts, topk_weights, activation)
         return moe(x, gate_up, down, experts, topk_weights, activation=activation)
 
 
 def _keep(layer: Any, experts: list[_Expert]) -> None:
-    gate_ups, downs, orders = zip(*experts)
-    kept: list[Matrix] = [Weight.stack(gate_ups), Weight.stack(downs)]
+    """The two stacks, and then their biases or the experts' orders."""
+    gate_ups, downs, orders, biases = zip(*experts)
+    kept: list[Matrix] = [Weight.stack(with_one_input_scale(each)) for each in (gate_ups, downs)]
+    kept += map(torch.stack, zip(*biases))
     if any(order is not None for order in orders):
         in_order = torch.arange(kept[0].shape[-1], dtype=torch.int32, device=kept[0].device)
         kept.append(torch.stack([in_order if order is None else order for order in orders]))
     matrices.keep(layer, kept)
-
-
-def _load_saved_stacks(layer: Any, weights: Iterable[tuple[str, torch.Tensor]]) -> Iterator[str]:
-    """vLLM's own loader would pass over the names that kgen saves."""
-    for name, tensor in weights:
-        stack, _, leaf = name.partition(".")
-        slot = getattr(layer, slot_name := f"{'w2' if stack == 'down' else 'w13'}_{leaf}", None)
-        if stack not in _SAVED_STACKS or slot is None:
-            raise ArgumentError(f"layer {layer.layer_name}: it has no place for {name}")
-        slot.weight_loader(slot, tensor, name, stack, -1)
-        yield slot_name
 
 
 def _name(layer: Any, prefix: str, expert: int, projection: str) -> str:

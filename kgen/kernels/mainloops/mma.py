@@ -128,6 +128,7 @@ class MmaSpec(Spec):
             working += 4 * octets
         total = base + ring + max(accumulators + working, 26 * (self.fused == BY_BLOCK))
         smallest = octets == self.row_tiles == self.depth == 1  # fits in every format, if with no margin
+        smallest &= self.staged or problem.weights.block_bytes <= 192  # but longer blocks leave tokens no room
         return min(total, _MOST_REGISTERS) if smallest else total
 
     @property

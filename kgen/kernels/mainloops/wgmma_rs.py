@@ -65,7 +65,8 @@ class WgmmaRsSpec(WgmmaSpec):
             tile += self.columns // 2 + self.columns // 8 * (problem.mma_result == "int")
         # These spill without a wider margin, at some shapes.
         crowded = weights.bits == 8 and weights.group_bytes >= 8
-        crowded |= problem.operand == "f16" and self.warpgroups == 3
+        scaled_bytes = weights.grouped and problem.activations.quantized
+        crowded |= (problem.operand == "f16" or scaled_bytes) and self.warpgroups == 3
         gathers_pairs = problem.gated and self.split > 1 and self.row_tiles > 1
         return 32 + self.row_tiles * tile + 8 * (problem.ragged and crowded) + 32 * gathers_pairs
 
