@@ -16,7 +16,7 @@ from generators.shapes import token_counts
 from generators.trial import Trial
 from kgen.jit.driver import Gpu
 from kgen.kernels.mainloops import Spec
-from kgen.runtime.devices import gpu_for, required_gpu
+from kgen.runtime.devices import gpu_for, required_gpu, standing_in
 
 _FEW_SMS = 2  # so that a handful of tiles is enough to send a persistent block round its loop
 _CROWD_VALUES = 1 << 25  # the most tokens times K that a run may take
@@ -76,7 +76,8 @@ class Checker:
 
     def __call__(self, case: Case) -> str | None:
         if not self.emulate:
-            return check(case, "cuda", self.seed, self.crowd)
+            with standing_in(case.problem.arch):
+                return check(case, "cuda", self.seed, self.crowd)
         from tests.emulator import KernelFault
 
         try:

@@ -15,7 +15,7 @@ from generators.case import HELPERS, Case, parse_case
 from generators.workers import run_all
 from kgen.errors import ArgumentError, KgenError
 from kgen.jit.jobs import Result, compile_all
-from kgen.jit.program import ARCHITECTURES, HOPPER, checked_arch
+from kgen.jit.program import ARCHITECTURES, HOPPER, checked_arch, stand_in
 from kgen.kernels.mainloops import MAINLOOPS
 
 _GPU_WORKERS = 4  # more would only take turns on the card
@@ -96,9 +96,9 @@ def _emit(cases: list[Case], folder: Path) -> None:
     print(f"wrote {len(programs)} kernels to {folder}")
 
 
-def _compiled(cases: list[Case], driver_version: int | None) -> dict[Case, list[Result]]:
+def _compiled(cases: list[Case], arch: str, driver_version: int | None) -> dict[Case, list[Result]]:
     programs = {case: case.programs() for case in cases}
-    everything = (program for own in programs.values() for program in own)
+    everything = (stand_in(arch, program) for own in programs.values() for program in own)
     results = iter(compile_all(everything, driver_version=driver_version, progress=os.isatty(2)))
     return {case: [next(results) for _ in own] for case, own in programs.items()}
 
@@ -107,8 +107,8 @@ def _failure(results: list[Result]) -> str | None:
     return next((result.failure for result in results if result.failure), None)
 
 
-def _compile(cases: list[Case], driver_version: int | None) -> Iterator[tuple[Case, str | None]]:
-    compiled = _compiled(cases, driver_version)
+def _compile(cases: list[Case], arch: str, driver_version: int | None) -> Iterator[tuple[Case, str | None]]:
+    compiled = _compiled(cases, arch, driver_version)
     print(f"{'registers':>9} {'shared':>7} {'spills':>6}  case")
     for case, results in compiled.items():
         main, spills = results[-1], sum(result.spill_bytes for result in results)
@@ -121,12 +121,12 @@ def _check(
 ) -> Iterator[tuple[Case, str | None]]:
     from generators.check import Checker
 
-    print(
-        f"checking {len(cases)} cases on {'an emulated' if args.emulate else 'a real'} {args.arch}",
-        flush=True,
-    )
+    card = f"{'an emulated' if args.emulate else 'a real'} {args.host}"
+    standing = f", which stands in for {args.arch}" * (args.host != args.arch)
+    print(f"checking {len(cases)} cases on {card}{standing}", flush=True)
     if not args.emulate:  # all at once, so that the GPU never waits for the compiler
-        failures = {case: _failure(results) for case, results in _compiled(cases, driver_version).items()}
+        compiled = _compiled(cases, args.host, driver_version)
+        failures = {case: _failure(results) for case, results in compiled.items()}
         yield from ((case, failure) for case, failure in failures.items() if failure)
         cases = [case for case in cases if not failures[case]]
     workers = args.workers
@@ -148,15 +148,16 @@ def _report(outcomes: Iterator[tuple[Case, str | None]], repeat: list[str]) -> b
 
 
 def _choose_target(args: argparse.Namespace) -> int | None:
-    """Settles `args.arch` and `args.emulate`, and gives the driver's version if the GPU is to be used."""
+    """Settles `args.arch`, `args.host` and `args.emulate`, and gives the driver's version if the GPU is to be used."""
     gpu = None
     if args.check and not args.emulate:
         from generators.check import local_gpu
 
         gpu = local_gpu()
     args.emulate, args.arch = not gpu, checked_arch(args.arch or (gpu.arch if gpu else HOPPER))
-    if gpu and gpu.arch != args.arch:
-        raise ArgumentError(f"--arch must be this GPU's, {gpu.arch}, unless you add --emulate")
+    args.host = gpu.arch if gpu else args.arch
+    if args.host not in (args.arch, HOPPER):  # which can stand in for any other
+        raise ArgumentError(f"--arch must be this GPU's, {args.host}, unless you add --emulate")
     return gpu.driver_version if gpu else None
 
 
@@ -171,7 +172,7 @@ def _run(args: argparse.Namespace, schemes: Sequence[str]) -> bool:
     if args.emit:
         _emit(cases, args.emit)
     if args.compile:
-        succeeded &= _report(_compile(cases, driver_version), ["--compile", "--arch", args.arch])
+        succeeded &= _report(_compile(cases, args.arch, driver_version), ["--compile", "--arch", args.arch])
     if args.check:
         repeat = ["--check", "--arch", args.arch, "--seed", str(args.seed)]
         repeat += ["--emulate"] if args.emulate else ["--small"] if args.small else []

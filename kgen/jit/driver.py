@@ -16,7 +16,7 @@ from cuda.bindings import driver as cuda
 from kgen.common.environment import switch
 from kgen.errors import DeviceError
 from kgen.jit import cache
-from kgen.jit.program import SHARED_BYTES, Launch, Program, arch_for, capability
+from kgen.jit.program import SHARED_BYTES, Launch, Program, arch_for, capability, stand_in
 
 _MAX_ARGUMENT_BYTES = 4096
 _TENSOR_MAP_BYTES = 128
@@ -68,9 +68,12 @@ class _LaunchBuffers(threading.local):
 
 
 class Card:
-    """One GPU, with the kernels that are loaded on it. They belong to no context, and run in any."""
+    """One GPU, with the kernels that are loaded on it. They belong to no context, and run in any.
 
-    def __init__(self, index: int, current_stream: Callable[[], int]) -> None:
+    Given `arch`, it stands in for a card of that target: see `stand_in`.
+    """
+
+    def __init__(self, index: int, current_stream: Callable[[], int], arch: str | None = None) -> None:
         _checked(cuda.cuInit(0), "starting")
         self._device = _checked(cuda.cuDeviceGet(index), f"opening GPU {index}")
 
@@ -79,7 +82,8 @@ class Card:
             return int(_checked(cuda.cuDeviceGetAttribute(which, self._device), f"reading {name}"))
 
         self.index, self.driver_version = index, version()
-        self.arch = arch_for(attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR"))
+        own = arch_for(attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR"))
+        self.arch, self.native = arch or own, partial(stand_in, own)
         self.sm_count = attribute("MULTIPROCESSOR_COUNT")
         self.current_stream, self.buffers = current_stream, _LaunchBuffers()
         self._primary = _checked(cuda.cuDevicePrimaryCtxRetain(self._device), f"opening GPU {index}")
@@ -118,6 +122,7 @@ class Card:
             cuda.cuCtxPopCurrent()
 
     def _kernel(self, program: Program) -> Any:
+        program = self.native(program)
         cubin = cache.cubin(program, self.driver_version)
         doing = f"loading {program.name}"
         with self.entered():
@@ -174,7 +179,7 @@ class Gpu:
 
     def compile_ahead(self, programs: Sequence[Program]) -> None:
         """Shortens the wait for `load` of several programs."""
-        cache.compile_ahead(programs, self.driver_version)
+        cache.compile_ahead(list(map(self._card.native, programs)), self.driver_version)
 
     def _load(self, program: Program) -> Launch:
         """A function that launches `program` on this card's current stream."""

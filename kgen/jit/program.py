@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kgen.errors import ArgumentError, DeviceError
 
@@ -37,6 +37,13 @@ class Program:
     shared_bytes: int
     cluster: int = 1  # blocks in a cluster, along x; the source declares the same
     carveout: int = 0  # the shared bytes that it would have an SM set aside, or 0 for the driver's choice
+
+
+def stand_in(arch: str, program: Program) -> Program:
+    """Another target's source, to be compiled for `arch` and held to the shared memory that its SMs have."""
+    if program.arch == arch:
+        return program
+    return replace(program, arch=arch, carveout=SHARED_BYTES[program.arch])
 
 
 def capability(arch: str) -> int:

@@ -60,7 +60,7 @@ class Call:
         late, top_k = spec.late_trigger(blocks, gpu.sm_count), m // tokens
         short_tokens, maps = spec.tensor_maps(gpu.tensor_map, m)
         prologues, scratch_bytes = self._placed(tokens, m)
-        passes, workspace = spec.passes(m), round_up(scratch_bytes, _LINE)
+        passes, workspace = spec.passes(m, gpu.sm_count), round_up(scratch_bytes, _LINE)
         if passes and passes.workspace_bytes:
             scratch_bytes = workspace + passes.workspace_bytes
         scratch_size, dense_pitch = ceil_div(scratch_bytes, dtype.itemsize), width * dtype.itemsize

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, partial
 
 import torch
 
 from kgen.errors import ArgumentError, DeviceError
 from kgen.jit.driver import Card, Gpu
+from kgen.jit.program import HOPPER, checked_arch
 from kgen.weight.storage import checked_device
 
 
@@ -42,3 +45,22 @@ def required_gpu(device: torch.device | str | int | None) -> Gpu:
     if device is None:
         raise DeviceError('PyTorch sees no GPU: to compile without one, name a target such as arch="sm_90a"')
     raise ArgumentError(f"device must be a CUDA device; got {device}")
+
+
+@cache
+def _standing_in(card: Card, arch: str) -> Card:
+    return card if arch == card.arch else Card(card.index, card.current_stream, arch)
+
+
+@contextmanager
+def standing_in(arch: str) -> Iterator[Gpu]:
+    """For sweeps and benchmarks: the current GPU, if it is a Hopper, picks and runs another target's kernels."""
+    device, arch = checked_device("cuda"), checked_arch(arch)
+    card = CARDS[device]
+    if card is None or card.arch not in (HOPPER, arch):
+        raise DeviceError(f"only {HOPPER} has all that the kernels of {arch} use")
+    CARDS[device] = _standing_in(card, arch)
+    try:
+        yield required_gpu(device)
+    finally:
+        CARDS[device] = card

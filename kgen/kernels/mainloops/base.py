@@ -165,7 +165,7 @@ class Spec:
         """The height of the tokens' short box, and what packs `maps` for a launch."""
         return 0, None
 
-    def passes(self, m: int) -> Passes | None:
+    def passes(self, m: int, sms: int) -> Passes | None:
         """None for one launch of `grid`, with its tensor maps."""
         return None
 

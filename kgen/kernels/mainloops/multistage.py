@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from itertools import product
 from math import gcd
 from typing import ClassVar
@@ -13,7 +12,6 @@ from kgen.common.forks import cached_property
 from kgen.common.sizes import FLOAT_BYTES, ceil_div
 from kgen.formats import WeightFormat
 from kgen.formats.weights.lanes import SEGMENT_BYTES
-from kgen.jit.program import TYPICAL_SMS
 from kgen.jit.structs import Field, Struct
 from kgen.kernels.mainloops.base import SM_REGISTERS, Passes, Spec, edges
 from kgen.kernels.mainloops.wgmma_rs import WgmmaRsSpec
@@ -24,7 +22,7 @@ from kgen.kernels.routing import busiest, most_token_tiles
 
 _MOST_STAGES = 8
 _MOST_SPLIT = 16
-_SPLITS = (2, 3, 4, 5, 6, 8)
+_PIECES = (1, 2, 4, 8)
 # Tokens and channels of a tile, and its warps along M, N and K.
 _TILES = (
     (64, 64, 1, 2, 2),
@@ -49,20 +47,23 @@ class MultistageSpec(Spec):
     warps_n: int
     warps_k: int
     fields: int  # in a stage
-    split: int = 1  # split-K
+    pieces: int = 1  # the most that a tile of the last wave is split into, along K
     resident: int = 1  # blocks per SM
 
     mainloop: ClassVar = "multistage"
     template: ClassVar = "mainloops/multistage.cu"
     ptx: ClassVar = ("mma", "load_matrices", "predicated_copies")
-    workspace: ClassVar = Struct(
-        "Workspace",
-        Field("bool", "filled", "by the launch before, so that this one only adds up what it holds"),
-        Field("u8*", "partials"),
+    split_params: ClassVar = Struct(
+        "Split",
+        Field("u8*", "workspace"),
+        Field("u32", "whole_tiles", "which come first"),
+        Field("u32", "pieces", "of each other tile"),
+        Field("u32", "adders", "the blocks for each of those in the second launch, and 0 in the first"),
         alignment=64,
     )
-    maps: ClassVar = Struct("Prefix", Field(workspace, "workspace"))
+    maps: ClassVar = Struct("Prefix", Field(split_params, "split"))
     cluster: ClassVar = 1
+    split: ClassVar = 1  # as clusters do it
     staging: ClassVar = 0
     fused: ClassVar = False
 
@@ -159,7 +160,7 @@ class MultistageSpec(Spec):
             return "at most two warps share a field, and a block has at most 1024 threads"
         if weights.fields % self.fields or self.fields & (self.fields - 1):
             return "a stage must be a power of two of fields, and divide a block"
-        if self.split > min(problem.blocks, _MOST_SPLIT):
+        if self.pieces > min(problem.blocks, _MOST_SPLIT):
             return f"split-K takes up to {_MOST_SPLIT} blocks, with some of K for each"
         if weights.grouped and weights.group_bytes % 4:
             return "it copies groups in whole words"
@@ -179,44 +180,45 @@ class MultistageSpec(Spec):
     @classmethod
     def candidates(cls, problem: Problem, m: int, alone: bool) -> Iterator[Spec]:
         tokens = busiest(problem, m)
-        for tile, fields, resident in product(_TILES, (1, 2, 4), (1, 2)):
-            whole = cls(problem, *tile, fields, resident=resident)
-            if tokens <= whole.tokens // 2 or whole.fault():
-                continue
-            yield whole
-            room = 2 * resident * TYPICAL_SMS[problem.arch] // whole._tiles(m)
-            yield from (cls(problem, *tile, fields, split, resident) for split in _SPLITS if split <= room)
+        for tile, fields, pieces, resident in product(_TILES, (1, 2, 4), _PIECES, (1, 2)):
+            if tokens > tile[0] // 2:
+                yield cls(problem, *tile, fields, pieces, resident)
 
     def edge_ks(self, longest: int) -> dict[str, int]:
         weights = self.problem.weights
         ring = ceil_div(self.stages * self.fields, weights.fields) * weights.block_k
-        return edges((self.split - 1) * weights.block_k, weights.block_k, self.split * ring)
+        return edges((self.pieces - 1) * weights.block_k, weights.block_k, self.pieces * ring)
 
     # Its cost.
 
     def count(self, work: Work, resources: Counts, steps: Counts) -> None:
         pass
 
-    @property
-    def pipeline(self) -> Pipeline:
-        rounds = ceil_div(self.problem.blocks, self.split)
-        return Pipeline(rounds, self.stages, self.weight_stages, self.problem.blocks / (rounds * self.split))
-
     # Its launch.
 
     def _tiles(self, m: int) -> int:
         return most_token_tiles(self.problem, m, self.tokens) * ceil_div(self.problem.n, self.channels)
 
+    def _split(self, m: int, sms: int) -> tuple[int, int]:
+        """How many of the last tiles are split, and into how many pieces each."""
+        tiles, slots = self._tiles(m), sms * self.resident
+        # Only the GPU knows where experts' tiles end.
+        last = tiles if self.problem.ragged else tiles % slots
+        pieces = min(self.pieces, slots // last) if last else 1
+        return (last, pieces) if pieces > 1 else (0, 1)
+
     def grid(self, m: int, sms: int) -> int:
-        return self._tiles(m) * self.split
+        last, pieces = self._split(m, sms)
+        return self._tiles(m) + last * (pieces - 1)
 
     def late_trigger(self, blocks: int, sms: int) -> bool:
         return True  # it loads nothing before its PDL wait
 
-    def passes(self, m: int) -> Passes:
-        pack = self.workspace.pack
-        if self.split == 1:
-            return Passes(0, [(self._tiles(m), partial(pack, False))])
-        blocks, adders = self._tiles(m) * self.split, self._tiles(m) * self.row_tiles
-        launches = [(blocks, partial(pack, False)), (adders, partial(pack, True))]
-        return Passes(4 * self.tokens * self.channels * blocks, launches)
+    def passes(self, m: int, sms: int) -> Passes:
+        last, pieces = self._split(m, sms)
+        whole, adders = self._tiles(m) - last, min(pieces, ceil_div(self.row_tiles, self.warps_k))
+        pack = self.split_params.pack
+        launches = [(self.grid(m, sms), lambda workspace: pack(workspace, whole, pieces, 0))]
+        if last:
+            launches.append((last * adders, lambda workspace: pack(workspace, whole, pieces, adders)))
+        return Passes(4 * self.tokens * self.channels * last * pieces, launches)

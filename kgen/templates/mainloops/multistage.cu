@@ -1,6 +1,6 @@
 {% include "prelude.cuh" %}
 
-{{ spec.workspace.declaration }}
+{{ spec.split_params.declaration }}
 
 {% include "mainloops/gemm.cuh" %}
 
@@ -10,12 +10,12 @@
 //            STAGES - 1 stages ahead        one step ahead
 //
 // A step is 32 bytes of K: half a field. The warps share a tile as WARPS_M x WARPS_N, and with two WARPS_K
-// each takes one half of every field. SPLIT_K blocks take a run of K each and leave their accumulators in a
-// workspace, and a second launch adds those up in order.
+// each takes one half of every field. A block takes one tile, but the tiles of a last wave that would leave SMs
+// idle are split along K. Their pieces leave accumulators in a workspace, and a second launch adds those up in order.
 constexpr int WARPS_M = {{ spec.warps_m }};
 constexpr int WARPS_N = {{ spec.warps_n }};
 constexpr int WARPS_K = {{ spec.warps_k }};
-constexpr int SPLIT_K = {{ spec.split }};
+constexpr bool SPLITS = {{ spec.pieces > 1 }};
 constexpr int STAGE_FIELDS = {{ spec.fields }};
 constexpr int STAGES = {{ spec.stages }};
 constexpr int WEIGHT_FIELDS = {{ spec.weight_fields }};  // a stage of weights: a whole block, if they need decoding
@@ -81,46 +81,77 @@ DEVICE void add_halves(Shared& s, Accumulators& acc, Warp warp) {
     if (warp.k == 0) add_partials(acc[row_tile], own + row_tile * ROW_TILE_QUADS);
 }
 
-// A thread's place in the workspace, which is [tiles][SPLIT_K][ROW_TILES][ROW_TILE_QUADS].
-DEVICE Quad* workspace_at(const Params& p, u32 tile, int split, int row_tile) {
-  const i64 index = (i64(tile) * SPLIT_K + split) * ROW_TILES + row_tile;
-  return reinterpret_cast<Quad*>(p.workspace.partials) + index * ROW_TILE_QUADS + threadIdx.x;
+// What a block does: piece `number` of the `count` that share a tile.
+struct Piece {
+  u32 tile = blockIdx.x, number = 0, count = 1;
+
+  DEVICE explicit Piece(const Split& split) {
+    if (!SPLITS || (blockIdx.x < split.whole_tiles && !split.adders)) return;
+    const u32 index = blockIdx.x - (split.adders ? 0 : split.whole_tiles);
+    count = split.adders ? split.adders : split.pieces;
+    tile = split.whole_tiles + index / count, number = index % count;
+  }
+};
+
+// A thread's place in the workspace, which is [split tiles][pieces][ROW_TILES][ROW_TILE_QUADS].
+DEVICE Quad* workspace_at(const Split& split, u32 tile, u32 piece, int row_tile) {
+  const u32 index = ((tile - split.whole_tiles) * split.pieces + piece) * ROW_TILES + row_tile;
+  return reinterpret_cast<Quad*>(split.workspace) + u64(index) * ROW_TILE_QUADS + threadIdx.x % TILE_THREADS;
 }
 
-// The second launch has a block for each of a tile's ROW_TILES.
-DEVICE void add_splits(const Params& p, Shared& s, u32 index, Tile tile, Warp warp) {
-  const int row_tile = blockIdx.x % ROW_TILES;
-  const bool stores = warp.k == 0 && has_tokens(tile, warp, row_tile);
-  const PendingFactors factors(p, tile);
-  RowTile acc = {};
-  if (stores) {
-#pragma unroll(smaller(SPLIT_K, 32 / OCTETS))
-    for (int split = 0; split < SPLIT_K; ++split) add_partials(acc, workspace_at(p, index, split, row_tile));
+// Loads come in batches, for fewer round trips to L2.
+DEVICE void add_pieces(RowTile& acc, const Split& split, u32 tile, int row_tile) {
+  constexpr int BATCH = clamped(ROW_TILES / 2, 2, 4);
+#pragma unroll 1
+  for (u32 first = 0; first < split.pieces; first += BATCH) {
+    Quad quads[BATCH][OCTETS] = {};
+    const Quad* own = workspace_at(split, tile, first, row_tile);
+#pragma unroll
+    for (int i = 0; i < BATCH * OCTETS; ++i)
+      if (first + i / OCTETS < split.pieces)
+        quads[i / OCTETS][i % OCTETS] = own[i / OCTETS * ROW_TILES * ROW_TILE_QUADS + i % OCTETS * TILE_THREADS];
+#pragma unroll
+    for (int i = 0; i < BATCH * OCTETS; ++i) add_quad(acc[i % OCTETS], quads[i / OCTETS][i % OCTETS]);
   }
+}
+
+// The second launch. A tile's blocks, and their WARPS_K sets of warps, take its ROW_TILES in turn.
+DEVICE void finish_split_tile(const Params& p, Shared& s, Piece piece, Tile tile, Warp warp) {
+  const PendingFactors factors(p, tile);
+  int row_tile = piece.number * WARPS_K + warp.k;
+  const auto remains = [&] { return row_tile < ROW_TILES && has_tokens(tile, warp, row_tile); };
+  RowTile acc = {};
+  if (remains()) add_pieces(acc, p.split, piece.tile, row_tile);
   factors.publish(s.factors);
   ptx::sync_block();
-  if (stores) store(p, s.factors, Scaling(p), acc, tile, warp, row_tile);
+  const Scaling scaling(p);
+#pragma unroll 1
+  while (remains()) {
+    store(p, s.factors, scaling, acc, tile, warp, row_tile);
+    row_tile += piece.count * WARPS_K;
+#pragma unroll
+    for (int i = 0; i < 4 * OCTETS; ++i) acc[i / 4][i % 4] = 0;
+    if (remains()) add_pieces(acc, p.split, piece.tile, row_tile);
+  }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.resident }})
 {{ spec.name }}(const __grid_constant__ Params p) {
   Shared& s = shared<Shared, DECODER_BYTES>();
   const Warp warp(ptx::shuffle(threadIdx.x / 32, 0));  // tells the compiler that it is uniform
-  const bool adding = SPLIT_K > 1 && p.workspace.filled;
-  const u32 index = adding ? blockIdx.x / ROW_TILES : blockIdx.x / SPLIT_K;
-  const int split = blockIdx.x % SPLIT_K;
+  const Piece piece(p.split);
 
   ptx::wait_for_inputs();
   ptx::launch_dependents();
-  if (!s.schedule.prepare(p, index)) return;
-  const Tile tile = s.schedule.at(p, index);
-  if (adding) return add_splits(p, s, index, tile, warp);
+  if (!s.schedule.prepare(p, piece.tile)) return;
+  const Tile tile = s.schedule.at(p, piece.tile);
+  if (SPLITS && p.split.adders) return finish_split_tile(p, s, piece, tile, warp);
 
   const Weights w = weights_of(p, tile.expert);
-  const int first_block = split * BLOCKS / SPLIT_K, end_block = (split + 1) * BLOCKS / SPLIT_K;
+  const int first_block = piece.number * BLOCKS / piece.count, end_block = (piece.number + 1) * BLOCKS / piece.count;
   Producer producer(p, w, s.ring, tile, end_block);
   producer.start(first_block);
-  if (SPLIT_K == 1) PendingFactors(p, tile).publish(s.factors);
+  if (piece.count == 1) PendingFactors(p, tile).publish(s.factors);
 
   Accumulators acc = {};
   Consumer(p, w, s.ring, tile, warp).run(acc, producer, first_block, end_block);
@@ -131,7 +162,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.resident }})
 #pragma unroll
   for (int row_tile = 0; row_tile < ROW_TILES; ++row_tile) {
     if (!has_tokens(tile, warp, row_tile)) break;
-    if (SPLIT_K > 1) put_partials(workspace_at(p, index, split, row_tile), acc[row_tile]);
+    if (piece.count > 1) put_partials(workspace_at(p.split, piece.tile, piece.number, row_tile), acc[row_tile]);
     else store(p, s.factors, scaling, acc[row_tile], tile, warp, row_tile);
   }
 }

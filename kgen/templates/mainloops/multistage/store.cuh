@@ -9,13 +9,14 @@ DEVICE void put_partials(Quad* own, const RowTile& acc) {
     own[octet * TILE_THREADS] = {acc[octet][0], acc[octet][1], acc[octet][2], acc[octet][3]};
 }
 
+DEVICE void add_quad(Accumulator (&acc)[4], Quad quad) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) acc[i] += quad.values[i];
+}
+
 DEVICE void add_partials(RowTile& acc, const Quad* own) {
 #pragma unroll
-  for (int octet = 0; octet < OCTETS; ++octet) {
-    const Quad quad = own[octet * TILE_THREADS];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) acc[octet][i] += quad.values[i];
-  }
+  for (int octet = 0; octet < OCTETS; ++octet) add_quad(acc[octet], own[octet * TILE_THREADS]);
 }
 
 // What the epilogue applies to a tile.
