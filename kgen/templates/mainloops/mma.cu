@@ -1,3 +1,4 @@
+{% set promoted = "false" if spec.as_wgmma else "PROMOTED" %}
 {% include "prelude.cuh" %}
 
 {% include "mainloops/gemm.cuh" %}
@@ -25,7 +26,7 @@ constexpr int RUNS = FIELDS / RUN_FIELDS;
 
 struct Shared {
   // Both paddings keep a warp's accesses in different banks.
-  alignas(16) u8 tokens[STAGES][TOKENS][STAGE_BYTES + 64];
+  alignas(16) u8 tokens[STAGES][TOKENS][STAGE_BYTES + {{ 32 if spec.as_wgmma else 64 }}];
   Accumulator partials[WARPS_K][TOKENS][CHANNELS + 4];
   float token_scales[TOKENS][TOKENS_GROUPED ? GROUPS : 1];
   alignas(16) float scratch[THREADS / 32];
@@ -43,6 +44,10 @@ DEVICE u64 group_of(u64 block, int run) {
   return RUNS > 1 && K % BLOCK_K == 0 ? block * RUNS + run : group_at(block, run * RUN_K);
 }
 
+{% if spec.as_wgmma %}
+{% include "mainloops/mma/as_wgmma.cuh" %}
+
+{% endif %}
 {% include weights.loader | string %}
 
 {% if spec.takes_last_prologue %}
@@ -73,6 +78,9 @@ struct BlockWords {
 
   DEVICE void fetch(const Weights& w, const LaneRows& lane, u32 block) {
     if (block >= BLOCKS) return;
+{% if spec.as_wgmma %}
+    block = along_k(block);
+{% endif %}
 #pragma unroll
     for (int row = 0; row < 2 * ROW_TILES; ++row) {
       rows[row / 2][row % 2].fetch(lane.starts[row], block, threadIdx.x % 4);
@@ -104,7 +112,7 @@ using MmaResults = MmaResult[ROW_TILES][OCTETS][4];
 
 // Where the MMAs add: a group's own results if they are to be promoted, and otherwise the accumulators.
 template <class Whole> DEVICE MmaResults& target_of(MmaResults& partial, Whole& acc) {
-  if constexpr (PROMOTED) return partial;
+  if constexpr ({{ promoted }}) return partial;
   else return acc;
 }
 
@@ -122,8 +130,11 @@ DEVICE void multiply_field(MmaResults& acc, const BlockWords& w, const Decoder& 
       u32 a[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const Group group = in_half(w.groups[tile][i % 2][field / RUN_FIELDS], threadIdx.x % 4 / 2);
+        const Group group = in_half(w.groups[tile][i % 2][field / RUN_FIELDS], {{ "word" if spec.as_wgmma else "threadIdx.x % 4" }} / 2);
         a[i] = w.rows[tile][i % 2].operand(decode, field, word + i / 2, group);
+{% if spec.as_wgmma %}
+        a[i] = scale_operand(a[i], group);
+{% endif %}
       }
 #pragma unroll
       for (int octet = 0; octet < OCTETS; ++octet)
@@ -221,13 +232,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.resident }})
     for (int d = 0; d < DEPTH; ++d) {
       const int block = (iteration * DEPTH + d) * WARPS_K + warp_k;
       if (block >= BLOCKS) break;  // also keeps ptxas from starting several blocks at once, and spilling
+{% if spec.as_wgmma %}
+#pragma unroll
+      for (int i = 0; i < 2 * ROW_TILES * SEGMENTS; ++i) trade_halves(ring[d].rows[i / SEGMENTS / 2][i / SEGMENTS % 2].segments[i % SEGMENTS]);
+{% endif %}
 #pragma unroll
       for (int run = 0; run < RUNS; ++run) {
         MmaResults partial = {};
 #pragma unroll
         for (int field = run * RUN_FIELDS; field < (run + 1) * RUN_FIELDS; ++field)
           multiply_field(target_of(partial, acc), ring[d], decode, field, producer, {iteration, d, warp_k, block});
-        if (PROMOTED) promote(w, s, acc, partial, ring[d], run, group_of(block, run), rows);
+        if ({{ promoted }}) promote(w, s, acc, partial, ring[d], run, group_of(block, run), rows);
       }
       if (ROUNDS <= DEPTH) continue;
       ring[d].fetch(w, lane, block + DEPTH * WARPS_K);

@@ -29,6 +29,11 @@ constexpr bool OUT_MAPPED = {{ spec.out_mapped }};  // whether TMA can take them
 constexpr int CONSUMER_REGISTERS = {{ spec.consumer_registers }};
 constexpr int PRODUCER_REGISTERS = {{ spec.producer_registers }};
 
+{% if problem.batch_invariant %}
+{% include "mainloops/slices.cuh" %}
+constexpr int OWN_SLICES = SLICES / SPLIT_K;
+
+{% endif %}
 {% include "mainloops/wgmma/pipeline.cuh" %}
 
 {% include "mainloops/wgmma/producers.cuh" %}
@@ -37,6 +42,10 @@ constexpr int PRODUCER_REGISTERS = {{ spec.producer_registers }};
 
 {% include "mainloops/wgmma/tile_store.cuh" %}
 
+{% if spec.own_slices > 1 %}
+{% include "mainloops/wgmma/run_slices.cuh" %}
+
+{% endif %}
 DEVICE void consume(const Params& p, Shared& s, int warp) {
   if (BORROWED) ptx::wait_for_inputs();
   Mainloop mainloop(p, s, warp);
@@ -46,7 +55,11 @@ DEVICE void consume(const Params& p, Shared& s, int warp) {
   ptx::wait_for_inputs();
   for (Cursor<1> factors; walk.more(); walk.next(), factors.advance()) {
     Accumulators acc = {};
+{% if spec.own_slices > 1 %}
+    run_slices(mainloop, acc, walk, tile, {p, s, scaling, warp});
+{% else %}
     mainloop.run(acc, walk, tile);
+{% endif %}
     ptx::wait(s.factor_ring.full[0], factors.phase);
     TileStore(p, s, scaling, warp).store(acc, s.tile);
     tile = s.next_tile;

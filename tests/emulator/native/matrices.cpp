@@ -9,15 +9,15 @@ namespace {
 constexpr int STEP_BYTES = 32;  // of K, in one instruction
 constexpr int MAX_COLUMNS = 256;
 
-// One warp's share of an instruction. Floats hold a sum of 32 int8 products exactly.
+// One warp's share of an instruction. Doubles hold its sums exactly, unless exponents lie very far apart.
 struct Product {
   Type type;
-  float a[16][STEP_BYTES], b[STEP_BYTES][MAX_COLUMNS];
+  double a[16][STEP_BYTES], b[STEP_BYTES][MAX_COLUMNS];
 
   int width() const { return type == F16 || type == BF16 ? 2 : 1; }
 
-  // Decodes `count` bytes, which start at byte `first` of K, into every `stride`th float.
-  void unpack(float* to, int stride, int first, const void* from, int count) const {
+  // Decodes `count` bytes, which start at byte `first` of K, into every `stride`th double.
+  void unpack(double* to, int stride, int first, const void* from, int count) const {
     static const std::vector<float> values[] = {table(I8), table(E4M3), table(F16), table(BF16)};
     const float* value = values[type].data();
     const u8* bytes = static_cast<const u8*>(from);
@@ -40,14 +40,16 @@ struct Product {
   void add_to(const Operands* lanes, int columns, bool accumulate) const {
     for (int row = 0, depth = STEP_BYTES / width(); row < 16; ++row)
       for (int first = 0; first < columns; first += 8) {
-        typedef float Four __attribute__((vector_size(16), aligned(4), may_alias));
-        Four sums[2] = {};
+        // As on the tensor cores, the order of the products within one instruction must not show.
+        typedef double Two __attribute__((vector_size(16), aligned(8), may_alias));
+        Two sums[4] = {};
         for (int k = 0; k < depth; ++k)
-          for (int half : {0, 1}) sums[half] += a[row][k] * reinterpret_cast<const Four*>(b[k] + first)[half];
+#pragma GCC unroll 4
+          for (int i = 0; i < 4; ++i) sums[i] += a[row][k] * reinterpret_cast<const Two*>(b[k] + first)[i];
         for (int j = 0; j < 8; ++j) {
           void* d = lanes[row % 8 * 4 + j / 2].out;
           int i = first / 2 + row / 8 * 2 + j % 2;
-          float sum = sums[j / 4][j % 4];
+          float sum = sums[j / 2][j % 2];
           if (type == I8) static_cast<u32*>(d)[i] = (accumulate ? static_cast<u32*>(d)[i] : 0) + int(sum);
           else static_cast<float*>(d)[i] = (accumulate ? static_cast<float*>(d)[i] : 0) + sum;
         }
@@ -78,7 +80,7 @@ struct Tile {
       begin_async(block, shared_offset(block.shared + offset, CHUNK, CHUNK), CHUNK, READ);
     });
   }
-  void read(Block& block, float* to, int row_stride, int k_stride) const {
+  void read(Block& block, double* to, int row_stride, int k_stride) const {
     for_each_chunk([&](int row, int k, int offset) {
       product.unpack(to + row * row_stride, k_stride, k, block.shared + offset, CHUNK);
       end_async(block, offset, CHUNK, READ);

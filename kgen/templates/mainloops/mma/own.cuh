@@ -11,19 +11,27 @@ struct Tokens : GivenTokens {
   DEVICE Tokens(const Params& p, Shared& s, int first, int rows) : GivenTokens(p, s, first, rows) {
 #pragma unroll
     for (int octet = 0; octet < OCTETS; ++octet) {
-      starts[octet] = x + lane_token(octet, rows) * p.x_pitch + threadIdx.x % 4 * 16;
+      starts[octet] = x + lane_token(octet, rows) * p.x_pitch + {{ "place_in_half()" if spec.as_wgmma else "threadIdx.x % 4 * 16" }};
       ptx::pin_global(starts[octet]);
     }
   }
 
   DEVICE void load(u32 block, int field) {
     if (block >= BLOCKS) return;
+{% if spec.as_wgmma %}
+    const int start = (along_k(block) * FIELDS + field) * 64;
+    const int left = K % BLOCK_K == 0 ? 64 : TOKEN_ROW_BYTES - start - place_in_half();
+#pragma unroll
+    for (int octet = 0; octet < OCTETS; ++octet)
+      held[field % AHEAD][octet] = from_both_halves(starts[octet] + start, left > 0, left > 32);
+{% else %}
     const bool inside = K % BLOCK_K == 0 || (block * FIELDS + field) * 64 + threadIdx.x % 4 * 16 < TOKEN_ROW_BYTES;
 #pragma unroll
     for (int octet = 0; octet < OCTETS; ++octet) {
       const u8* at = starts[octet] + u64(block) * (FIELDS * 64) + field * 64;
       held[field % AHEAD][octet] = inside ? *reinterpret_cast<const Chunk*>(at) : Chunk{};
     }
+{% endif %}
   }
 
   DEVICE void start() {

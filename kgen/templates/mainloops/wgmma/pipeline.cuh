@@ -128,7 +128,12 @@ struct Walk {
 
   DEVICE Walk(const Params& p, const Shared& s)
       : p(p), schedule(s.schedule), index(blockIdx.x / (MULTICAST * SPLIT_K)), count(schedule.count(p)),
+{% if problem.batch_invariant %}
+        first_step(slice_start(blockIdx.x % SPLIT_K * OWN_SLICES) / STEP_BLOCKS),
+        end_step(slice_start((blockIdx.x % SPLIT_K + 1) * OWN_SLICES) / STEP_BLOCKS) {}
+{% else %}
         first_step(blockIdx.x % SPLIT_K * STEPS / SPLIT_K), end_step((blockIdx.x % SPLIT_K + 1) * STEPS / SPLIT_K) {}
+{% endif %}
 
   DEVICE bool more() const { return index < count; }
   // A split-K cluster reduces in the rings' memory, so it takes one tile only.
