@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
+from kgen.common.environment import wants_invariance
 from kgen.common.forks import cached_property, delaying_forks
 from kgen.common.sizes import MAX_EXPERTS, MAX_M, checked_size
 from kgen.errors import ArgumentError, ArgumentTypeError
@@ -162,6 +163,7 @@ def get_kernel(
     spec: Spec | None = None,
     experts: int = 0,
     activation: str | None = None,
+    batch_invariant: bool | None = None,
     **options: Any,
 ) -> Kernel:
     """The kernel for x of [m, K] and a weight of [N, K], compiled or loaded, and memoized.
@@ -169,6 +171,7 @@ def get_kernel(
     It is for `device`, by default the current GPU. Given `arch` alone, it needs no GPU.
     `spec` overrides the choice of specialization. With `experts`, the weight is a stack and `m` counts all of
     its rows. With `activation`, the weight is a gate and an up projection, and the result is N / 2 wide.
+    With `batch_invariant`, it gives the bits that `linear` does in that mode, whatever `m` and `spec` are.
     """
     format, m = as_format(format, **options), max(1, checked_size("m", m, 0, MAX_M))
     gpu = None
@@ -181,7 +184,8 @@ def get_kernel(
         arch = gpu.arch
     types = str(dtype), str(dtype if out_dtype is None else out_dtype)
     count = checked_size("experts", experts, 0, MAX_EXPERTS)
-    problem = Problem(format, n, k, checked_arch(arch), *types, count, epilogue=epilogue_of(activation))
+    use = epilogue_of(activation), wants_invariance(batch_invariant)
+    problem = Problem(format, n, k, checked_arch(arch), *types, count, "offsets", *use)
     if spec is not None:
         _check_spec(spec, problem)
     return _memoized(problem, m, gpu, spec)

@@ -37,6 +37,7 @@ class _ProblemLine(_Line):
     experts: Size = 0
     routing: str = ""
     activation: str = ""
+    batch_invariant: bool = False
     storage: str = ""
     part_starts: list[int] = []
     scale_rows: int = 0

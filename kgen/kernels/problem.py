@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
+from kgen.common.environment import wants_invariance
 from kgen.common.forks import cached_property
 from kgen.common.sizes import MAX_EXPERTS, MAX_K, MAX_N, ceil_div, checked_experts, checked_size, float_name
 from kgen.errors import ArgumentError, ArgumentTypeError, DeviceError
@@ -20,7 +22,14 @@ DROP_IN_ROUTINGS = ("counts", "indices")
 ROUTINGS = (*OWN_ROUTINGS, *DROP_IN_ROUTINGS)
 INDEXED_TOKENS = 128  # under "indices", the expert changes only at multiples of this
 
+INVARIANT_LABEL = "invariant"
 LAYOUT_FIELDS = ("storage", "part_starts", "scale_rows", "exact")
+
+# A batch-invariant problem cuts K into slices, which few tokens need to fill a card and many pay to add up.
+_ROWS_THAT_FILL = 16384  # weight rows, counted once for each slice
+_LIKELY_EXPERTS = 4  # that one token meets
+_MOST_SLICES = 8
+_SHORTEST_SLICE = 512
 
 
 @dataclass(frozen=True, init=False)
@@ -34,6 +43,7 @@ class Problem:
     experts: int  # each with a weight of [N, K]
     routing: str
     epilogue: Epilogue
+    batch_invariant: bool  # whether its kernels must share one order of additions. Exact sums need none
 
     def __init__(
         self,
@@ -46,6 +56,7 @@ class Problem:
         experts: int = 0,
         routing: str = "offsets",
         epilogue: Epilogue = IDENTITY,
+        batch_invariant: bool = False,
     ) -> None:
         vars(self).update(
             weights=weight_format(weights) if isinstance(weights, Format) else weights,
@@ -58,7 +69,10 @@ class Problem:
             routing=routing,
             epilogue=epilogue,
         )
+        vars(self).update(batch_invariant=batch_invariant and self.accumulator != "int")
         name = self.format.scheme
+        if self.batch_invariant and self.weights.borrowed:
+            raise ArgumentError("a drop-in's layout cannot be batch-invariant")
         if self.out_n != self.n and self.weights.borrowed:
             raise ArgumentError("a drop-in's layout takes no activation")
         if routing not in ROUTINGS:
@@ -70,10 +84,10 @@ class Problem:
 
     @classmethod
     def of_shape(cls, format: Format, shape: tuple[int, ...], arch: str, dtype: str) -> Problem:
-        """For (N, K) or (E, N, K)."""
+        """For (N, K) or (E, N, K), in the environment's mode."""
         *experts, n, k = shape
         count = checked_size("E", experts[0], 1, MAX_EXPERTS) if experts else 0
-        return cls(format, n, k, arch, dtype, dtype, count)
+        return cls(format, n, k, arch, dtype, dtype, count, batch_invariant=wants_invariance())
 
     # As manifests, the sweeps' cases and pickles have it.
 
@@ -81,7 +95,7 @@ class Problem:
     def stored_fields(self) -> dict[str, Any]:
         stored = {name: getattr(self, name) for name in ("n", "k", "arch", "dtype", "out_dtype")}
         stored |= self.weights.layout_fields | ({"experts": self.experts} if self.experts else {})
-        stored |= self.epilogue.stored_fields
+        stored |= self.epilogue.stored_fields | ({"batch_invariant": True} if self.batch_invariant else {})
         return stored | ({} if self.routing == ROUTINGS[0] else {"routing": self.routing})
 
     @classmethod
@@ -94,6 +108,7 @@ class Problem:
         if "weights" not in state:  # the first release's
             names = "format", "n", "k", "arch", "dtype", "out_dtype", "experts", "routing", *LAYOUT_FIELDS
             state = vars(self.from_stored(**{name: state[name] for name in names}))
+        state = {"batch_invariant": False} | state
         vars(self).update({name: state[name] for name in self.__dataclass_fields__})
 
     @property
@@ -108,7 +123,8 @@ class Problem:
     def label(self) -> str:
         """The format and shape as part of an identifier: w4a16_group_size_64_4096x4096."""
         options = (f"{name}_{value}".lower() for name, value in changed_options(self.format).items())
-        return "_".join(filter(None, [self.format.scheme, *options, self.shape_text, self.epilogue.label]))
+        uses = self.epilogue.label, INVARIANT_LABEL * self.batch_invariant
+        return "_".join(filter(None, [self.format.scheme, *options, self.shape_text, *uses]))
 
     @property
     def shape_text(self) -> str:
@@ -163,6 +179,22 @@ class Problem:
     @property
     def groups(self) -> int:
         return ceil_div(self.k, self.group_k) if self.group_k else 1
+
+    @cached_property
+    def k_slices(self) -> tuple[range, ...]:
+        """The blocks of each, if it is batch-invariant. Any change here changes such a problem's bits."""
+        count = self._slice_count
+        least, longer = divmod(self.blocks, count)
+        cuts = (each * least + min(each, longer) for each in range(count + 1))
+        return tuple(range(*ends) for ends in pairwise(cuts))
+
+    @property
+    def _slice_count(self) -> int:
+        rows, count = self.n * (min(self.experts, _LIKELY_EXPERTS) or 1), 1
+        most = min(_MOST_SLICES, self.k // _SHORTEST_SLICE, self.blocks)
+        while rows * count < _ROWS_THAT_FILL and 2 * count <= most:
+            count *= 2
+        return count
 
     # The tokens.
 

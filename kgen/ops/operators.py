@@ -9,6 +9,7 @@ import torch
 
 from kgen.activation import Activation
 from kgen.common.checks import FLOATS, described_tensor, refuse_capture
+from kgen.common.environment import wants_invariance
 from kgen.errors import ArgumentTypeError, GradientError
 from kgen.weight import Weight, operands
 from kgen.weight.storage import await_all_streams
@@ -16,6 +17,8 @@ from kgen.weight.storage import await_all_streams
 Tensor = torch.Tensor
 
 TOKENS = "Tensor x, Tensor? x_scales, ScalarType dtype"
+# Last and optional, so that graphs exported without it still load. None is settled when the graph runs.
+MODE = "bool? batch_invariant=None"
 
 _library = torch.library.Library("kgen", "DEF")
 
@@ -56,6 +59,10 @@ def token_arguments(x: Tensor | Activation, w: Weight) -> tuple[Tensor, Tensor |
         w._weights.activations.check_input(x._format, x._input_key, w._input_key, w._k)
         return x._values, x._scales, x._dtype
     return described_tensor("x", x, FLOATS), None, x.dtype
+
+
+def mode_arguments(batch_invariant: bool | None) -> tuple[bool, ...]:
+    return () if batch_invariant is None else (wants_invariance(batch_invariant),)
 
 
 def tokens_from(x: Tensor, scales: Tensor | None, dtype: torch.dtype, w: Weight) -> Tensor | Activation:

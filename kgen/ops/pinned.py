@@ -28,6 +28,7 @@ class PinnedCall:
         self._dtype, self._out_dtype = TORCH_TYPES[problem.dtype], TORCH_TYPES[problem.out_dtype]
         self._activation = problem.epilogue.stored_fields.get("activation")
         self._epilogue = epilogue_of(self._activation)
+        self._traced = self._out_dtype, self._activation, problem.batch_invariant
         self._shape = [size for size in (problem.experts, problem.n, problem.k) if size]
 
     def linear(
@@ -37,7 +38,7 @@ class PinnedCall:
             self._refuse(x)
         if is_compiling():
             self._check_weight(w)
-            return tracing.linear(x, w, bias, out, self._out_dtype, self._activation)
+            return tracing.linear(x, w, bias, out, *self._traced)
         binding = bound(w, self._epilogue)
         if binding.checked_for is not self._problem:
             self._check_binding(w, binding)
@@ -59,7 +60,7 @@ class PinnedCall:
             self._refuse(x)
         if is_compiling():
             self._check_weight(w)
-            return tracing.grouped_linear(x, w, offsets, bias, rows, out, self._out_dtype, self._activation)
+            return tracing.grouped_linear(x, w, offsets, bias, rows, out, *self._traced)
         binding = cast(ExpertBinding, bound(w, self._epilogue))
         if binding.checked_for is not self._problem:
             self._check_binding(w, binding)

@@ -10,7 +10,7 @@ from torch.compiler import is_compiling
 from kgen.activation import Activation
 from kgen.common.checks import checked_float_type
 from kgen.errors import ArgumentError
-from kgen.kernels.epilogues import gated
+from kgen.kernels.epilogues import IDENTITY, gated
 from kgen.ops import tracing
 from kgen.ops.operators import wants_gradient
 from kgen.runtime.binding import ExpertBinding, bound
@@ -25,17 +25,21 @@ def linear(
     *,
     out: torch.Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    batch_invariant: bool | None = None,
 ) -> torch.Tensor:
     """x Wᵀ + bias, for x of [..., K]. The result has x's float type unless `out` or `out_dtype` differs.
 
     On a GPU a kernel runs, or the error says why none can. On the CPU the PyTorch reference runs.
+    With `batch_invariant`, a row's bits on a GPU depend on nothing but that row, the weight and the card's
+    architecture. It is off by default, unless KGEN_BATCH_INVARIANT=1.
     """
     if out_dtype is not None:
         checked_float_type("out_dtype", out_dtype)
     plain = bias is None and not getattr(x, "requires_grad", False)  # spares the usual call a function call
     if is_compiling() or (not plain and wants_gradient(x, bias)):
-        return tracing.linear(x, w, bias, out, out_dtype)  # the dispatcher would double a plain call's cost
-    return bound(w).linear(x, w, bias, out, out_dtype)
+        # The dispatcher would double a plain call's cost.
+        return tracing.linear(x, w, bias, out, out_dtype, None, batch_invariant)
+    return bound(w, IDENTITY, batch_invariant).linear(x, w, bias, out, out_dtype)
 
 
 def gated_linear(
@@ -47,6 +51,7 @@ def gated_linear(
     quantize_for: Weight | None = None,
     out: torch.Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    batch_invariant: bool | None = None,
 ) -> Any:
     """activation(gate) * up, where gate and up are the two halves of `linear(x, w, bias)`, unrounded.
 
@@ -60,9 +65,9 @@ def gated_linear(
         dtype = out_dtype or getattr(x if out is None else out, "dtype", torch.bfloat16)
         check_next_weight(quantize_for, epilogue.out_channels(w._n), dtype, w._device)
     if is_compiling() or wants_gradient(x, bias):
-        y = tracing.linear(x, w, bias, out, out_dtype, activation)
+        y = tracing.linear(x, w, bias, out, out_dtype, activation, batch_invariant)
     else:
-        y = bound(w, epilogue).linear(x, w, bias, out, out_dtype)
+        y = bound(w, epilogue, batch_invariant).linear(x, w, bias, out, out_dtype)
     if quantize_for is None or not quantize_for._weights.activations.quantized:
         return y
     return quantize_activation(y, quantize_for)
@@ -77,6 +82,7 @@ def grouped_linear(
     rows: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    batch_invariant: bool | None = None,
 ) -> torch.Tensor:
     """[M, N], in which rows `offsets[e]:offsets[e + 1]` are those of x times expert e's Wᵀ, plus `bias[e]`.
 
@@ -88,8 +94,9 @@ def grouped_linear(
     if isinstance(w, Weight) and not w._experts:
         raise ArgumentError(f"w must have shape [E, N, K]; got {list(w.shape)}: use kgen.linear")
     if is_compiling() or wants_gradient(x, bias):
-        return tracing.grouped_linear(x, w, offsets, bias, rows, out, out_dtype)
-    return cast(ExpertBinding, bound(w)).grouped_linear(x, w, offsets, bias, rows, out, out_dtype)
+        return tracing.grouped_linear(x, w, offsets, bias, rows, out, out_dtype, None, batch_invariant)
+    binding = cast(ExpertBinding, bound(w, IDENTITY, batch_invariant))
+    return binding.grouped_linear(x, w, offsets, bias, rows, out, out_dtype)
 
 
 def quantize_activation(x: torch.Tensor, w: Weight) -> Activation:

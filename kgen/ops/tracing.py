@@ -5,6 +5,7 @@ The choice of a kernel stays inside the operator, so one compiled graph serves e
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
@@ -13,8 +14,17 @@ from kgen.activation import Activation
 from kgen.common.checks import FLOATS, checked_float_type, described_tensor
 from kgen.errors import ArgumentError
 from kgen.formats import weight_format
-from kgen.kernels.epilogues import epilogue_of
-from kgen.ops.operators import TOKENS, define, token_arguments, tokens_from, weight_arguments, weight_from
+from kgen.kernels.epilogues import IDENTITY, Epilogue, gated
+from kgen.ops.operators import (
+    MODE,
+    TOKENS,
+    define,
+    mode_arguments,
+    token_arguments,
+    tokens_from,
+    weight_arguments,
+    weight_from,
+)
 from kgen.runtime.binding import ExpertBinding, bound
 from kgen.runtime.prologue import new_block_scales
 from kgen.weight import Weight, operands
@@ -28,14 +38,16 @@ def linear(
     bias: Tensor | None,
     out: Tensor | None,
     out_dtype: torch.dtype | None,
-    activation: str | None = None,
+    activation: str | None,
+    batch_invariant: bool | None,
 ) -> Tensor:
     """Checks only what the operator could not be called with. It checks the rest when it runs."""
     out_dtype, arguments = _checked(x, w, bias, out, out_dtype)
+    mode = mode_arguments(batch_invariant)
     if activation is None:
-        y = torch.ops.kgen.linear(*arguments)
+        y = torch.ops.kgen.linear(*arguments, *mode)
     else:
-        y = torch.ops.kgen.gated_linear(*arguments, activation)
+        y = torch.ops.kgen.gated_linear(*arguments, activation, *mode)
     return y if out is None else described_tensor("out", out, [out_dtype], y.shape, y.device).copy_(y)
 
 
@@ -47,16 +59,18 @@ def grouped_linear(
     rows: Tensor | None,
     out: Tensor | None,
     out_dtype: torch.dtype | None,
-    activation: str | None = None,
+    activation: str | None,
+    batch_invariant: bool | None,
 ) -> Tensor:
     _, arguments = _checked(x, w, bias, out, out_dtype)
     offsets = described_tensor("offsets", offsets, [torch.int32])
     if rows is not None:
         rows = described_tensor("rows", rows, [torch.int32])
+    mode = mode_arguments(batch_invariant)
     if activation is None:
-        y = torch.ops.kgen.grouped_linear(*arguments, offsets, rows, out)
+        y = torch.ops.kgen.grouped_linear(*arguments, offsets, rows, out, *mode)
     else:
-        y = torch.ops.kgen.gated_grouped_linear(*arguments, offsets, rows, out, activation)
+        y = torch.ops.kgen.gated_grouped_linear(*arguments, offsets, rows, out, activation, *mode)
     return y if out is None else out.copy_(y)
 
 
@@ -79,6 +93,15 @@ def quantize_activation(x: Tensor, w: Weight) -> Activation:
     return Activation._made(values, scales, w._format, x.dtype, w._input_key)
 
 
+def _epilogue_and_mode(options: Sequence[Any]) -> tuple[Epilogue, bool | None]:
+    """From an operator's last arguments: a gated one's activation, and then the mode if it was given."""
+    if not options:
+        return IDENTITY, None
+    if type(options[0]) is not str:
+        return IDENTITY, options[0]
+    return gated(options[0]), options[1] if options[1:] else None
+
+
 def _linear(
     x: Tensor,
     x_scales: Tensor | None,
@@ -87,20 +110,20 @@ def _linear(
     description: str,
     bias: Tensor | None,
     out_dtype: torch.dtype,
-    activation: str | None = None,
+    *options: Any,
 ) -> Tensor:
     w = weight_from(storage, description)
-    binding = bound(w, epilogue_of(activation))
+    binding = bound(w, *_epilogue_and_mode(options))
     return binding.linear(tokens_from(x, x_scales, dtype, w), w, bias, None, out_dtype)
 
 
-def _out_n(description: str, activation: list[str]) -> int:
-    return epilogue_of(*activation).out_channels(operands.described(description).n)
+def _out_n(description: str, options: Sequence[Any]) -> int:
+    return _epilogue_and_mode(options)[0].out_channels(operands.described(description).n)
 
 
 def _linear_shape(x: Tensor, *others: Any) -> Tensor:
-    _, _, _, description, _, out_dtype, *activation = others
-    return x.new_empty((*x.shape[:-1], _out_n(description, activation)), dtype=out_dtype)
+    _, _, _, description, _, out_dtype, *options = others
+    return x.new_empty((*x.shape[:-1], _out_n(description, options)), dtype=out_dtype)
 
 
 def _grouped_linear(
@@ -114,19 +137,19 @@ def _grouped_linear(
     offsets: Tensor,
     rows: Tensor | None,
     background: Tensor | None,
-    activation: str | None = None,
+    *options: Any,
 ) -> Tensor:
     """Rows of no expert come from `background`, if there is one."""
     w = weight_from(storage, description)
-    binding = cast(ExpertBinding, bound(w, epilogue_of(activation)))
+    binding = cast(ExpertBinding, bound(w, *_epilogue_and_mode(options)))
     out = None if background is None else background.detach().clone(memory_format=torch.contiguous_format)
     return binding.grouped_linear(tokens_from(x, x_scales, dtype, w), w, offsets, bias, rows, out, out_dtype)
 
 
 def _grouped_shape(x: Tensor, *others: Any) -> Tensor:
-    _, _, _, description, _, out_dtype, _, rows, _, *activation = others
+    _, _, _, description, _, out_dtype, _, rows, _, *options = others
     m = (x if rows is None else rows).shape[0]
-    return x.new_empty((m, _out_n(description, activation)), dtype=out_dtype)
+    return x.new_empty((m, _out_n(description, options)), dtype=out_dtype)
 
 
 def _quantize(x: Tensor, storage: list[Tensor], description: str) -> tuple[Tensor, Tensor]:
@@ -156,8 +179,8 @@ def quantized_shape(x: Tensor, storage: list[Tensor], description: str) -> tuple
 _WEIGHT = "Tensor[] storage, str description"
 _DENSE = f"{TOKENS}, {_WEIGHT}, Tensor? bias, ScalarType out_dtype"
 _GROUPED = f"{_DENSE}, Tensor offsets, Tensor? rows, Tensor? background"
-define(f"linear({_DENSE}) -> Tensor", _linear, _linear_shape)
-define(f"gated_linear({_DENSE}, str activation) -> Tensor", _linear, _linear_shape)
-define(f"grouped_linear({_GROUPED}) -> Tensor", _grouped_linear, _grouped_shape)
-define(f"gated_grouped_linear({_GROUPED}, str activation) -> Tensor", _grouped_linear, _grouped_shape)
+define(f"linear({_DENSE}, {MODE}) -> Tensor", _linear, _linear_shape)
+define(f"gated_linear({_DENSE}, str activation, {MODE}) -> Tensor", _linear, _linear_shape)
+define(f"grouped_linear({_GROUPED}, {MODE}) -> Tensor", _grouped_linear, _grouped_shape)
+define(f"gated_grouped_linear({_GROUPED}, str activation, {MODE}) -> Tensor", _grouped_linear, _grouped_shape)
 define(f"quantize_activation(Tensor x, {_WEIGHT}) -> (Tensor, Tensor)", _quantize, quantized_shape, False)

@@ -11,6 +11,7 @@ import torch
 
 from kgen.activation import Activation
 from kgen.common.checks import FLOATS, checked_matrix, checked_output, checked_tensor
+from kgen.common.environment import wants_invariance
 from kgen.common.sizes import MAX_M, float_name
 from kgen.errors import ArgumentError, ArgumentTypeError
 from kgen.formats import weight_format
@@ -24,6 +25,7 @@ from kgen.quant import reference
 from kgen.runtime import arguments, call
 from kgen.runtime.devices import CARDS
 from kgen.runtime.prologue import LonePrologue, lone
+from kgen.select.dispatch import has_kernels
 from kgen.weight import Weight
 
 _MOST_RUNS = 256
@@ -42,22 +44,29 @@ class Rows(NamedTuple):
     sorted: bool = False
 
 
-def bound(w: Weight, epilogue: Epilogue = IDENTITY) -> Binding:
+def bound(w: Weight, epilogue: Epilogue = IDENTITY, batch_invariant: bool | None = None) -> Binding:
+    """For None, the environment is read when the binding is made, so that no warm call reads it."""
     if not isinstance(w, Weight):
         raise ArgumentTypeError(f"w must be a kgen.Weight; got {type(w).__name__}")
     card = CARDS[w._device]
     gpu = None if card is None else card.current()
-    binding: Binding | None = w._bindings.get(key := gpu if epilogue is IDENTITY else (gpu, epilogue))
+    if batch_invariant is None:
+        key: Hashable = gpu if epilogue is IDENTITY else (gpu, epilogue)
+    else:
+        key = gpu, epilogue, wants_invariance(batch_invariant)
+    binding: Binding | None = w._bindings.get(key)
     if binding is None:
-        binding = w._bindings[key] = (ExpertBinding if w._experts else Binding)(w, gpu, epilogue)
+        kind = ExpertBinding if w._experts else Binding
+        binding = w._bindings[key] = kind(w, gpu, epilogue, wants_invariance(batch_invariant))
     return binding
 
 
 class Binding:
     """Holds what is the same from call to call. It must not refer to its Weight, which refers to it."""
 
-    def __init__(self, w: Weight, gpu: Gpu | None, epilogue: Epilogue) -> None:
+    def __init__(self, w: Weight, gpu: Gpu | None, epilogue: Epilogue, batch_invariant: bool) -> None:
         self.gpu, self._epilogue, self._out_n = gpu, epilogue, epilogue.out_channels(w._n)
+        self._batch_invariant = batch_invariant
         self.checked_for: Problem | None = None  # that of the last Kernel that accepted this weight
         self._weights, self._device = w._weights, w._device
         self._n, self._k, self._gemm_k, self._experts = w._n, w._k, w._gemm_k, w._experts
@@ -139,6 +148,11 @@ class Binding:
             self._norms[dtype] = spec and lone(gpu, spec, problem)
         return self._norms[dtype], self._arguments.named
 
+    def _problem(self, gpu: Gpu, dtype: torch.dtype, out_dtype: torch.dtype | None, routing: str) -> Problem:
+        names = float_name("x", dtype), float_name("out_dtype", out_dtype or dtype)
+        use = self._experts, routing, self._epilogue, self._batch_invariant
+        return Problem(self._weights, self._n, self._gemm_k, gpu.arch, *names, *use)
+
     def _new_run(
         self,
         gpu: Gpu,
@@ -150,10 +164,8 @@ class Binding:
         choose: Choose | None,
         rows: Rows | None,
     ) -> call.Run:
-        names = float_name("x", dtype), float_name("out_dtype", out_dtype or dtype)
         count, routing, *order = rows or Rows(0, picked=False)
-        sizes = self._n, self._gemm_k
-        problem = Problem(self._weights, *sizes, gpu.arch, *names, self._experts, routing, self._epilogue)
+        problem = self._problem(gpu, dtype, out_dtype, routing)
         if m := count or prod(shape[:-1]):
             may_quantize = floats and self._gemm_may_quantize
             spec = choose(gpu, may_quantize) if choose else call.chosen(gpu, problem, m, may_quantize)
@@ -197,6 +209,12 @@ class Binding:
 
 
 class ExpertBinding(Binding):
+    def __init__(self, w: Weight, gpu: Gpu | None, epilogue: Epilogue, batch_invariant: bool) -> None:
+        super().__init__(w, gpu, epilogue, batch_invariant)
+        self.needs_sorting = bool(  # however few the choices
+            batch_invariant and gpu and not has_kernels(self._problem(gpu, torch.bfloat16, None, "choices"))
+        )
+
     def linear(self, *_: Any, **__: Any) -> NoReturn:
         raise ArgumentError(f"w must have shape [N, K]; got {self._experts} experts: use kgen.grouped_linear")
 

@@ -15,7 +15,7 @@ from kgen.errors import ArgumentError, ArgumentTypeError
 from kgen.jit.driver import Gpu
 from kgen.jit.program import Launch
 from kgen.kernels.combine import CombineSpec
-from kgen.kernels.epilogues import Epilogue
+from kgen.kernels.epilogues import IDENTITY, Epilogue
 from kgen.kernels.params import STRIDED
 from kgen.kernels.routing import sorts
 from kgen.quant import reference
@@ -61,9 +61,11 @@ def moe(
     weights: Tensor,
     epilogue: Epilogue,
     biases: Biases,
+    batch_invariant: bool | None,
 ) -> Tensor:
     check_stacks(gate_up, down)
-    first, second = cast(ExpertBinding, bound(gate_up, epilogue)), cast(ExpertBinding, bound(down))
+    first = cast(ExpertBinding, bound(gate_up, epilogue, batch_invariant))
+    second = cast(ExpertBinding, bound(down, IDENTITY, batch_invariant))
     values, scales, dtype = first.checked_tokens(x, gate_up)
     device, leading, count = gate_up._device, values.shape[:-1], down._experts
     if dtype is torch.float32 and "f32" not in down._weights.activations.float_types:
@@ -86,7 +88,7 @@ def moe(
         return reference.moe(tokens, *stacks, count, experts, weights, epilogue, (first_bias, second_bias))
 
     top_k = experts.shape[-1]
-    ordered = sorts(count, choices // top_k, top_k)
+    ordered = sorts(count, choices // top_k, top_k) or first.needs_sorting or second.needs_sorting
     rows = Rows(choices, sorted=True) if ordered else Rows(choices, "choices", picked=False)
     gate = first.loaded_run(gpu, values.shape, values.dtype, dtype, scales is None, rows)
     project = second.loaded_run(gpu, (choices, down._k), dtype, dtype, True, None if ordered else rows)

@@ -13,6 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from kgen.common.environment import wants_invariance
 from kgen.common.forks import delaying_forks
 from kgen.errors import CacheMissError
 from kgen.formats.spelling import spell_format
@@ -53,7 +54,7 @@ def prebuild_command(need: Need) -> str:
     program = "python -m kgen.prebuild"
     if isinstance(need, Problem):
         plain = Problem(need.format, need.n, need.k, need.arch, need.dtype, need.dtype, experts=need.experts)
-        if need == plain:
+        if need == plain and not wants_invariance():  # which that command would follow
             shape = f"--shape {need.shape_text} --dtype {need.dtype} --arch {need.arch}"
             return f"{program} --scheme {shlex.quote(spell_format(need.format))} {shape}"
     return f"echo {shlex.quote(manifest.line_of(need))} | {program} --manifest /dev/stdin"

@@ -7,6 +7,7 @@ from bisect import bisect_left
 from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import lru_cache
+from itertools import product
 from math import exp, inf, prod
 from pathlib import Path
 
@@ -81,10 +82,16 @@ def _thinned(m_buckets: list[int], measured: Container[int]) -> list[int]:
 
 
 def _tuned(problem: Problem, floats: bool) -> Iterator[tuple[int, Spec]]:
-    """An epilogue is little of the work, so what won without it counts too. The problem's own come last."""
-    for measured in dict.fromkeys([replace(problem, epilogue=IDENTITY), problem]):
+    """What won without the epilogue, which is little of the work, counts too. So does what won without batch
+    invariance, if it happens to add in the right order. The problem's own come last.
+    """
+    for invariant, epilogue in dict.fromkeys(
+        product((False, problem.batch_invariant), (IDENTITY, problem.epilogue))
+    ):
+        measured = replace(problem, epilogue=epilogue, batch_invariant=invariant)
         for m, tiling in tables.points(measured, floats).items():
-            if (found := parse_tiling(measured, tiling)) and not (spec := found.for_problem(problem)).fault():
+            found = parse_tiling(measured, tiling)
+            if found and not (spec := found.for_problem(problem)).fault() and spec.order == found.order:
                 yield m, spec
 
 
@@ -176,11 +183,17 @@ def _dispatch_table(problem: Problem, floats: bool, _tables: tuple[str, ...]) ->
     return DispatchTable(problem, floats)
 
 
+@lru_cache(maxsize=4096)
+def has_kernels(problem: Problem) -> bool:
+    """Batch invariance can rule out the only mainloop that takes unsorted rows."""
+    return not problem.batch_invariant or bool(space.candidates(problem, 1))
+
+
 def routed_each_way(problem: Problem) -> list[Problem]:
     """`moe` meets a Weight's stack under either routing, by the number of tokens."""
     if problem.schedule not in OWN_ROUTINGS or problem.weights.borrowed:
         return [problem]
-    return [replace(problem, routing=routing) for routing in OWN_ROUTINGS]
+    return list(filter(has_kernels, (replace(problem, routing=routing) for routing in OWN_ROUTINGS)))
 
 
 def all_kernels(problem: Problem, max_m: int = MAX_M) -> list[Renderable]:

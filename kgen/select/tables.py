@@ -20,7 +20,7 @@ from kgen.common.sizes import MAX_M
 from kgen.errors import ArgumentError
 from kgen.formats import Format, WeightFormat, weight_format
 from kgen.formats.registry import SCHEMES
-from kgen.kernels.problem import Problem
+from kgen.kernels.problem import INVARIANT_LABEL, Problem
 from kgen.kernels.routing import experts_used
 
 VERSION = 1
@@ -138,10 +138,13 @@ def nearest(problem: Problem, m: int) -> list[tuple[float, str]]:
 
 @cache
 def _winners() -> dict[Hashable, list[Winner]]:
-    """Of the shipped tables alone, so that a user's table changes no kernel of a layer that it lacks."""
+    """Of the shipped tables alone, so that a user's table changes no kernel of a layer that it lacks.
+
+    A batch-invariant problem's winner had too few rivals to count.
+    """
     winners: dict[Hashable, list[Winner]] = defaultdict(list)
     for key, known in (entry for table in _tables(()) for entry in table.items()):
-        if (found := _KEY.fullmatch(key)) and found["scheme"] in SCHEMES:
+        if (found := _KEY.fullmatch(key)) and found["scheme"] in SCHEMES and INVARIANT_LABEL not in key:
             weights = weight_format(Format(found["scheme"]))
             shape = int(found["e"] or 0), int(found["n"]), int(found["k"])
             kind = found["arch"], weights.bits, weights.activations.operand_bytes, bool(found["e"])

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from kgen.common.checks import FLOATS
+from kgen.common.environment import wants_invariance
 from kgen.common.sizes import float_name
 from kgen.errors import ArgumentError, ArgumentTypeError, naming_layer
 from kgen.jit.driver import Gpu
@@ -44,8 +45,9 @@ def uses_of(model: torch.nn.Module) -> list[Use]:
         with naming_layer(name or None):
             for w, dtype, out_dtype, activation in _runnable(module, dtypes):
                 if gpu := gpu_for(w.device):
-                    kind = gpu.arch, str(dtype), str(out_dtype), w._experts
-                    problem = Problem(w._weights, w._n, w._gemm_k, *kind, epilogue=epilogue_of(activation))
+                    kind = gpu.arch, str(dtype), str(out_dtype), w._experts, "offsets"
+                    use = epilogue_of(activation), wants_invariance()
+                    problem = Problem(w._weights, w._n, w._gemm_k, *kind, *use)
                     uses.append(Use(w.device, gpu, problem, w._k, problem.activations.is_static(w._tensors)))
                 else:
                     elsewhere.add(str(w.device))

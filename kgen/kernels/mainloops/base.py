@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from kgen.jit.program import HOPPER, SHARED_BYTES
 from kgen.jit.structs import Struct
+from kgen.kernels.mainloops.order import Order
 from kgen.kernels.mainloops.work import Counts, Pipeline, Work
 from kgen.kernels.params import GEMM_PARAMS
 from kgen.kernels.problem import Problem
@@ -86,6 +87,8 @@ class Spec:
         """Why this specialization cannot be built, if it cannot."""
         if self.problem.tile_tokens_divide % self.tokens:
             return "its tiles could straddle two experts"
+        if self.problem.batch_invariant and not (self.order and self.order == self.fixed_order(self.problem)):
+            return "it does not add in the order that this batch-invariant problem fixes"
         return None
 
     def for_problem(self, problem: Problem) -> Spec:
@@ -95,6 +98,17 @@ class Spec:
     def edge_ks(self, longest: int) -> dict[str, int]:
         """By name, the values of K either side of its pipeline's length, for the sweeps."""
         raise NotImplementedError
+
+    # Its bits. A mainloop that states no order is batch-invariant only where sums are exact.
+
+    @property
+    def order(self) -> Order | None:
+        return None
+
+    @classmethod
+    def fixed_order(cls, problem: Problem) -> Order | None:
+        """That of every kernel of a batch-invariant problem which this mainloop serves."""
+        return None
 
     # Its cost.
 

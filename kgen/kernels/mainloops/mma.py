@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import ClassVar
@@ -12,6 +12,9 @@ from kgen.common.sizes import FLOAT_BYTES, ceil_div, round_up
 from kgen.formats.weights.lanes import SEGMENT_BYTES
 from kgen.jit.program import HOPPER, SHARED_BYTES
 from kgen.kernels.mainloops.base import RESERVED_SHARED_BYTES, SM_REGISTERS, Spec, edges
+from kgen.kernels.mainloops.order import Order
+from kgen.kernels.mainloops.wgmma_rs import WgmmaRsSpec
+from kgen.kernels.mainloops.wgmma_ss import WgmmaSsSpec
 from kgen.kernels.mainloops.work import CYCLES, Counts, Pipeline, Work
 from kgen.kernels.problem import Problem
 from kgen.kernels.routing import busiest, most_token_tiles
@@ -68,6 +71,28 @@ class MmaSpec(Spec):
     @property
     def staged(self) -> bool:
         return self.fused != BY_WARP
+
+    @cached_property
+    def as_wgmma(self) -> bool:
+        """Whether it makes wgmma_rs's very sums, which it can on 16-bit operands alone."""
+        problem = self.problem
+        return (
+            problem.batch_invariant and problem.activations.operand_bytes == 2 and WgmmaRsSpec.serves(problem)
+        )
+
+    @property
+    def order(self) -> Order:
+        if self.as_wgmma and self.warps_k == len(self.problem.k_slices):
+            return WgmmaRsSpec.fixed_order(self.problem)
+        return _own_order(self.problem, self.warps_k)
+
+    @classmethod
+    def fixed_order(cls, problem: Problem) -> Order:
+        """Prefill cannot do without wgmma, so where that serves, it decides."""
+        for kind in WgmmaRsSpec, WgmmaSsSpec:
+            if kind.serves(problem):
+                return kind.fixed_order(problem)
+        return _own_order(problem, len(problem.k_slices))
 
     @property
     def token_producer(self) -> str:
@@ -169,6 +194,7 @@ class MmaSpec(Spec):
     @classmethod
     def candidates(cls, problem: Problem, m: int, alone: bool) -> Iterator[Spec]:
         tokens = busiest(problem, m)
+        alone |= problem.batch_invariant and cls.fixed_order(problem).instruction == cls.mainloop
         return _candidates(problem, tokens) if alone or tokens <= 32 else iter(())
 
     @classmethod
@@ -232,14 +258,27 @@ class MmaSpec(Spec):
         return sparse or super()._crowdable(blocks, sms)
 
 
+def _own_order(problem: Problem, warps_k: int) -> Order:
+    return Order("mma", "results", tuple(range(warp, problem.blocks, warps_k) for warp in range(warps_k)))
+
+
+def _warps(problem: Problem, m: int) -> Sequence[tuple[int, int]]:
+    if not problem.batch_invariant:
+        return _FEW_TOKEN_WARPS if m <= 32 else _MANY_TOKEN_WARPS
+    slices = len(problem.k_slices)
+    return [(warps_n, slices) for warps_n in (1, 2, 3, 4, 7, 8) if 2 <= warps_n * slices <= 16]
+
+
 def _candidates(problem: Problem, m: int) -> Iterator[Spec]:
     heights = [next(tokens for tokens in (1, 2, 4, 8, 16, 32) if tokens >= m)] if m <= 32 else [32, 64]
-    stacks = product((1, 2), _FEW_TOKEN_WARPS) if m <= 32 else product((1, 2, 4), _MANY_TOKEN_WARPS)
+    stacks = product((1, 2) if m <= 32 else (1, 2, 4), _warps(problem, m))
     for tokens, (row_tiles, (warps_n, warps_k)) in product(heights, stacks):
         if warps_k > max(2, problem.blocks) or row_tiles * warps_n > 16:
             continue
         rounds = ceil_div(problem.blocks, warps_k)
-        depths = sorted({min(depth, rounds) for depth in (1, 2, 4, 8 if rounds <= 8 else 4)})
+        depths = sorted(
+            {min(depth, rounds) for depth in (1, 2, 4, 8 if rounds <= 8 or problem.batch_invariant else 4)}
+        )
         for depth, fused in product(depths, _fusions(problem, tokens, warps_n)):
             yield MmaSpec(problem, tokens, row_tiles, warps_n, warps_k, depth, fused)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from itertools import product
+from itertools import pairwise, product
 from math import gcd
 from typing import ClassVar
 
@@ -14,6 +14,7 @@ from kgen.common.sizes import FLOAT_BYTES, ceil_div
 from kgen.jit.program import HOPPER, TYPICAL_SMS
 from kgen.jit.structs import Field, Struct
 from kgen.kernels.mainloops.base import SM_REGISTERS, Describe, Maps, Spec, edges
+from kgen.kernels.mainloops.order import Order
 from kgen.kernels.mainloops.work import CYCLES, Counts, Pipeline, Work
 from kgen.kernels.problem import Problem
 from kgen.kernels.routing import busiest, likely_token_tiles, most_token_tiles
@@ -84,6 +85,51 @@ class WgmmaSpec(Spec):
     @property
     def steps(self) -> int:
         return ceil_div(self.problem.blocks, self.blocks)
+
+    @cached_property
+    def own_slices(self) -> int:
+        """The slices of K that one block accumulates apart."""
+        return max(1, len(self.problem.k_slices) // self.split) if self.problem.batch_invariant else 1
+
+    @property
+    def order(self) -> Order:
+        """Its slices are whole steps."""
+        if self.problem.batch_invariant:
+            cuts = [each.start // self.blocks for each in self.problem.k_slices]
+        else:
+            cuts = [rank * self.steps // self.split for rank in range(self.split)]
+        slices = (
+            range(start * self.blocks, end * self.blocks) for start, end in pairwise([*cuts, self.steps])
+        )
+        return self.fixed_order(self.problem)._replace(slices=tuple(slices))
+
+    @classmethod
+    def fixed_order(cls, problem: Problem) -> Order:
+        return Order("wgmma", "operands" if cls.decodes else "results", problem.k_slices)
+
+    @cached_property
+    def held_totals(self) -> int:
+        """Without split-K, the registers that keep earlier slices' totals. The rest are in shared memory."""
+        if self.own_slices == 1 or self.split > 1:
+            return 0
+        return min(
+            self.row_tiles * self.columns // 2, max(0, self._left_by(40) - self.own_registers) // 4 * 4
+        )
+
+    @property
+    def _earlier_slices_bytes(self) -> int:
+        if self.own_slices == 1 or self.split > 1:
+            return (self.own_slices - 1) * self._partial_bytes
+        totals = 4 * self.rows * self.columns - 4 * self.held_totals * self.decoding_threads
+        return max(0, totals - self._staging_bytes // self.warpgroups // 2048 * 2048 * self.warpgroups)
+
+    @property
+    def _partial_bytes(self) -> int:
+        return 4 * self.tokens * (self.channels + 8)
+
+    @property
+    def _staging_bytes(self) -> int:
+        return self.warpgroups * self.staging * self.piece_columns * self._piece_rows * 2
 
     @property
     def box_bytes(self) -> int:
@@ -157,7 +203,8 @@ class WgmmaSpec(Spec):
     @property
     def _fixed_bytes(self) -> int:
         return (
-            self.warpgroups * self.staging * self.piece_columns * self._piece_rows * 2
+            self._staging_bytes
+            + self._earlier_slices_bytes
             + 4 * self.tokens
             + 8 * self.channels
             + self.problem.schedule_bytes
@@ -228,6 +275,11 @@ class WgmmaSpec(Spec):
     @property
     def registers(self) -> int:
         """What a consumer needs so as not to spill."""
+        return self.own_registers + self.held_totals
+
+    @property
+    def own_registers(self) -> int:
+        """Those of one slice's mainloop, and of the epilogue."""
         raise NotImplementedError
 
     def fault(self) -> str | None:
@@ -248,6 +300,8 @@ class WgmmaSpec(Spec):
             or min(self.pair, self.split) > 1
         ):
             return "a cluster is a pair, or up to 8 blocks with a step of K each"
+        if problem.batch_invariant and len(problem.k_slices) % self.split:
+            return "the blocks of a cluster must take as many slices of K each"
         if self.tokens % (8 * self.pair):
             return "each block of a pair must fetch whole groups of 8 tokens"
         if self.staging and not (self._can_stage and self.split == 1):
@@ -263,9 +317,8 @@ class WgmmaSpec(Spec):
         return super().fault()
 
     def _partials_fit(self) -> bool:
-        partials = 4 * self.tokens * (self.channels + 8)
         weights = self.weight_stages * self.channels * self.blocks * self.problem.weights.block_bytes
-        return partials <= weights + self.token_stages * self.stage_atoms * self.tokens * 128
+        return self._partial_bytes <= weights + self.token_stages * self.stage_atoms * self.tokens * 128
 
     @property
     def _can_stage(self) -> bool:
@@ -329,10 +382,10 @@ class WgmmaSpec(Spec):
         steps["iterations"] = share * own_steps / self.weight_stages * 0.1
         steps["serial_work"] = waves * (decode + tensor) / self.warpgroups
         steps["promotion"] = share * promoted * (tensor + atoms * self.row_tiles * 64 / CYCLES) / 10
-        steps["staged_output"] = share * tile * bool(self.staging)
+        steps["staged_output"] = share * tile * (bool(self.staging) + (self.own_slices - 1) / 2)
         steps["narrow_pieces"] = share * tile * bool(self.staging) * 16 / self.piece_columns
         steps["slow_stores"] = share * stored * (self.split == 1 and (not self.staging or problem.out_n % 2))
-        steps["gathered_output"] = share * stored * (self.split > 1)
+        steps["gathered_output"] = share * stored * (self.split > 1) * (1 + self.own_slices) / 2
         steps["staging"] = float(bool(self.staging))
         steps["split"] = waves * (self.split > 1) * 0.5
         steps["wide_split"] = waves * (self.split - 1) * 0.1

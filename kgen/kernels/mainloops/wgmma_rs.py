@@ -26,7 +26,7 @@ class WgmmaRsSpec(WgmmaSpec):
         return 1 if long_enough or self.step_atoms % 2 else 2
 
     @property
-    def registers(self) -> int:
+    def own_registers(self) -> int:
         problem, weights = self.problem, self.problem.weights
         tile = self.columns // 2 + 16 * self.batch_fields + weights.block_bytes // 8 + 2 * weights.group_bytes
         # These spill without a wider margin, at some shapes.

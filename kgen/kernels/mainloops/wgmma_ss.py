@@ -41,7 +41,7 @@ class WgmmaSsSpec(WgmmaSpec):
         return round_up(self.tokens + 4 + self.columns // self.run_columns, 4) if self.problem.group_k else 0
 
     @property
-    def registers(self) -> int:
+    def own_registers(self) -> int:
         accumulators = 28 + self.row_tiles * self.columns // 2
         if not self.problem.group_k:
             # The epilogue scales a piece at a time, and may carry it out in several narrow units.
