@@ -5,6 +5,7 @@ The request holds LLM's arguments, and the names in `_STEPS` of what to do once 
 
 import json
 import os
+import random
 import sys
 from contextlib import nullcontext
 from functools import partial
@@ -43,12 +44,12 @@ def environment(folder):
     }
 
 
-def scores(llm, lora=None):
+def scores(llm, lora=None, prompts=PROMPTS):
     """Each prompt with the tokens that it then decodes, and their log-probabilities."""
     from vllm import SamplingParams
 
     greedy = SamplingParams(max_tokens=8, temperature=0, prompt_logprobs=0, logprobs=0, ignore_eos=True)
-    prompts, found = [{"prompt_token_ids": each} for each in PROMPTS], []
+    prompts, found = [{"prompt_token_ids": each} for each in prompts], []
     for result in llm.generate(prompts, greedy, lora_request=lora, use_tqdm=False):
         (output,) = result.outputs
         tokens = [*result.prompt_token_ids, *output.token_ids]
@@ -109,8 +110,17 @@ def loaded_graphs(llm, _):
     return compilation_counter.num_aot_artifacts_loaded
 
 
+def among_others(llm, count):
+    """The scores of the first prompt alone, and then in the middle of so many others."""
+    dice = random.Random(0)
+    others = [dice.choices(range(160), k=dice.randrange(1, 100)) for _ in range(count)]
+    crowd = [*others[: count // 2], PROMPTS[0], *others[count // 2 :]]
+    return scores(llm, prompts=PROMPTS[:1])[0], scores(llm, prompts=crowd)[count // 2]
+
+
 _STEPS = {
-    each.__name__: each for each in (operators, with_lora, after_sleep, after_reload, storage, loaded_graphs)
+    each.__name__: each
+    for each in (operators, with_lora, after_sleep, after_reload, storage, loaded_graphs, among_others)
 }
 
 

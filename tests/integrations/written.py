@@ -34,8 +34,8 @@ MODELS = {
 }
 
 
-def float_model(model_type, seed=0):
-    config = transformers.AutoConfig.for_model(model_type, **SIZES | HEADS | MODELS[model_type])
+def float_model(model_type, seed=0, **sizes):
+    config = transformers.AutoConfig.for_model(model_type, **SIZES | HEADS | MODELS[model_type] | sizes)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     for index, (name, parameter) in enumerate(model.named_parameters()):
         values = normal(*parameter.shape, seed=100 * seed + index)
