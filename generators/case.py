@@ -20,7 +20,17 @@ from kgen.kernels.steps import Input, norm_for, steps
 
 QUANTIZER, GATHER, NORM, ROUTER = HELPERS = "quantizer", "gather", "norm", "router"
 
-_PROBLEM_FIELDS = ("n", "k", "dtype", "out_dtype", *LAYOUT_FIELDS, "experts", "routing", "activation")
+_PROBLEM_FIELDS = (
+    "n",
+    "k",
+    "dtype",
+    "out_dtype",
+    *LAYOUT_FIELDS,
+    "experts",
+    "routing",
+    "activation",
+    "batch_invariant",
+)
 
 
 def helper_kernels(problem: Problem, helper: str) -> list[Any]:

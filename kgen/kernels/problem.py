@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 from kgen.common.environment import wants_invariance
@@ -24,12 +23,6 @@ INDEXED_TOKENS = 128  # under "indices", the expert changes only at multiples of
 
 INVARIANT_LABEL = "invariant"
 LAYOUT_FIELDS = ("storage", "part_starts", "scale_rows", "exact")
-
-# A batch-invariant problem cuts K into slices, which few tokens need to fill a card and many pay to add up.
-_ROWS_THAT_FILL = 16384  # weight rows, counted once for each slice
-_LIKELY_EXPERTS = 4  # that one token meets
-_MOST_SLICES = 8
-_SHORTEST_SLICE = 512
 
 
 @dataclass(frozen=True, init=False)
@@ -180,21 +173,10 @@ class Problem:
     def groups(self) -> int:
         return ceil_div(self.k, self.group_k) if self.group_k else 1
 
-    @cached_property
-    def k_slices(self) -> tuple[range, ...]:
-        """The blocks of each, if it is batch-invariant. Any change here changes such a problem's bits."""
-        count = self._slice_count
-        least, longer = divmod(self.blocks, count)
-        cuts = (each * least + min(each, longer) for each in range(count + 1))
-        return tuple(range(*ends) for ends in pairwise(cuts))
-
     @property
-    def _slice_count(self) -> int:
-        rows, count = self.n * (min(self.experts, _LIKELY_EXPERTS) or 1), 1
-        most = min(_MOST_SLICES, self.k // _SHORTEST_SLICE, self.blocks)
-        while rows * count < _ROWS_THAT_FILL and 2 * count <= most:
-            count *= 2
-        return count
+    def rounds_weights(self) -> bool:
+        """Whether every kernel rounds scaled weights to int8, as tall tiles do. Their sums are then exact."""
+        return self.batch_invariant and bool(self.weights.scaling_decoder)
 
     # The tokens.
 

@@ -83,15 +83,14 @@ def _thinned(m_buckets: list[int], measured: Container[int]) -> list[int]:
 
 def _tuned(problem: Problem, floats: bool) -> Iterator[tuple[int, Spec]]:
     """What won without the epilogue, which is little of the work, counts too. So does what won without batch
-    invariance, if it happens to add in the right order. The problem's own come last.
+    invariance, if it can add in the right order. The problem's own come last.
     """
     for invariant, epilogue in dict.fromkeys(
         product((False, problem.batch_invariant), (IDENTITY, problem.epilogue))
     ):
         measured = replace(problem, epilogue=epilogue, batch_invariant=invariant)
         for m, tiling in tables.points(measured, floats).items():
-            found = parse_tiling(measured, tiling)
-            if found and not (spec := found.for_problem(problem)).fault() and spec.order == found.order:
+            if (found := parse_tiling(measured, tiling)) and not (spec := found.for_problem(problem)).fault():
                 yield m, spec
 
 

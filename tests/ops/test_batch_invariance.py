@@ -4,6 +4,7 @@ import pickle
 import random
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise, product
 from typing import NamedTuple
 
@@ -12,10 +13,13 @@ import torch
 
 import kgen
 from kgen import Format, Weight, prebuild
+from kgen.formats.spelling import spell_format
 from kgen.jit.program import ARCHITECTURES, HOPPER, TYPICAL_SMS
 from kgen.kernels import manifest, space
 from kgen.kernels.epilogues import epilogue_of, gated
+from kgen.kernels.mainloops import parse_tiling
 from kgen.kernels.problem import Problem
+from kgen.runtime.arguments import TORCH_TYPES
 from kgen.runtime.devices import required_gpu
 from kgen.runtime.usage import prebuild_command
 from kgen.select import dispatch, tables
@@ -24,17 +28,21 @@ from tests.emulator import emulated
 from tests.layers import (
     DEFAULTS,
     FORMATS,
-    assert_matches_reference,
     normal,
     random_layer,
     random_weight,
+    relative_error,
     same_activation,
 )
 
 EXPERTS, TOP_K = 9, 2
-W4A16 = Format("w4a16")
+W4A16, ROUNDED = Format("w4a16"), Format("w4a8", group_size=128)
 FLOAT_SUMS = [each for each in FORMATS if Problem(each, 8, 512, HOPPER).accumulator == "float"]
 EXACT_SUMS = [each for each in DEFAULTS if each not in FLOAT_SUMS]
+
+
+def named(value):
+    return spell_format(value) if isinstance(value, Format) else None
 
 
 class Layer(NamedTuple):
@@ -46,9 +54,8 @@ class Layer(NamedTuple):
 
 def tokens_for(count, k, device, dtype=torch.bfloat16):
     """Their sizes vary, so that the order of additions shows."""
-    return normal(count, k, device=device, dtype=dtype) * normal(count, k, device=device, seed=1).exp().to(
-        dtype
-    )
+    sizes = normal(count, k, device=device, seed=1).exp() / 16
+    return normal(count, k, device=device, dtype=dtype) * sizes.to(dtype)
 
 
 def stack_of(format, n, k, device):
@@ -94,7 +101,7 @@ def mixture(format, n, k, count, device):
     weights, experts = normal(count, EXPERTS, device=device, dtype=torch.float32).softmax(1).topk(TOP_K)
 
     def run(chosen, **mode):
-        return kgen.moe(x[chosen] / 1024, *stacks, experts[chosen], weights[chosen], **mode)
+        return kgen.moe(x[chosen] / 64, *stacks, experts[chosen], weights[chosen], **mode)
 
     return Layer(run, count, list(zip(stacks, ("silu", None))), TOP_K)
 
@@ -123,17 +130,18 @@ def boundaries(layer, arch, sms):
     return sorted(counts)
 
 
-ON_GPU = {
-    "dense": (dense, 1001, 4357, 8192),
-    "wide": (dense, 8200, 2176, 8192),
-    "grouped": (grouped, 1100, 2200, 8192),
+ON_GPU = {  # float32 output shows the least change of order, and 16-bit output is stored in other ways
+    "dense": (partial(dense, out_dtype=torch.float32), 1001, 4357, 8192),
+    "gated": (partial(dense, activation="silu", dtype=torch.float16), 8208, 2176, 8192),
+    "grouped": (partial(grouped, out_dtype=torch.float32), 1100, 2200, 8192),
     "moe": (mixture, 1048, 2200, 8192 // TOP_K),
 }
+ON_GPU_CASES = [*product(DEFAULTS, ON_GPU), *((each, "dense") for each in FORMATS if each not in DEFAULTS)]
+ON_GPU_CASES += [(ROUNDED, "moe"), (Format("mxfp4", activations="fp8"), "moe")]
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", ON_GPU)
-@pytest.mark.parametrize("format", DEFAULTS, ids=lambda each: each.scheme)
+@pytest.mark.parametrize(("format", "kind"), ON_GPU_CASES, ids=named)
 def test_rows_alone_have_the_bits_that_they_have_in_any_batch(format, kind):
     gpu, (make, *sizes) = required_gpu("cuda"), ON_GPU[kind]
     layer = make(format, *sizes, "cuda")
@@ -186,8 +194,8 @@ def test_moe_sorts_few_tokens_only_where_unsorted_ones_would_differ(emulator, sc
     assert all("invariant" in program.name for program in gpu.launched if scheme in program.name)
 
 
-# Eighteen blocks of K, so that the four slices are unequal, with a short last one.
-SLICED = [
+# At a K of 2,200 these have four slices, the last of them short and ragged.
+SHARINGS = [
     "mma tokens=1 row_tiles=1 warps_n=1 warps_k=4 depth=2 fused=0",
     "mma tokens=8 row_tiles=2 warps_n=1 warps_k=4 depth=1 fused=2",
     "mma tokens=32 row_tiles=1 warps_n=2 warps_k=4 depth=1 fused=0",
@@ -195,22 +203,48 @@ SLICED = [
     "wgmma_rs warpgroups=1 row_tiles=1 columns=16 split=2 pair=1 blocks=1 resident=1 staging=0",
     "wgmma_rs warpgroups=2 row_tiles=1 columns=256 split=1 pair=1 blocks=1 resident=1 staging=4",
 ]
+PROMOTING = [SHARINGS[0].replace("fused=0", "fused=1"), SHARINGS[2], SHARINGS[4]]
+ROUNDING = [
+    PROMOTING[0].replace("warps_k=4", "warps_k=8"),
+    SHARINGS[3].replace("split=4", "split=3"),
+    SHARINGS[5],
+]
 
 
-def test_each_way_of_sharing_out_the_slices_gives_the_same_bits(device, tmp_path, monkeypatch):
-    """A tuning table chooses them, and so is shown to change nothing either."""
-    w, x = random_weight(W4A16, 136, 2200, device), tokens_for(300, 2200, device)
+@pytest.mark.parametrize(
+    ("format", "dtype", "out_dtype", "tilings"),
+    [
+        (W4A16, "bf16", "bf16", SHARINGS[2:]),
+        (W4A16, "bf16", "f32", SHARINGS[:4]),
+        pytest.param(W4A16, "f16", "f32", SHARINGS[:4], marks=pytest.mark.gpu),
+        (Format("w4a8", group_size=64, scale_bits=32), "bf16", "f32", PROMOTING),
+        (ROUNDED, "bf16", "bf16", ROUNDING),
+    ],
+    ids=named,
+)
+def test_each_way_of_sharing_out_k_gives_the_same_bits(device, format, dtype, out_dtype, tilings):
+    """On a GPU, this is what shows that mma.sync rounds as wgmma does."""
     if (arch := required_gpu(device).arch) != HOPPER:
         pytest.skip("needs Hopper")
-    problem = Problem(W4A16, 136, 2200, arch, batch_invariant=True)
-    points = dict(zip((2, 9, 33, 34, 35, 300), SLICED))
-    tables.write(tmp_path / "table.json", {tables.key_of(problem, False): points}, "any")
+    w, types = random_weight(format, 136, 2200, device), {"dtype": dtype, "out_dtype": out_dtype}
+    x = tokens_for(3000 if device == "cuda" else 9, 2200, device, TORCH_TYPES[dtype])
+    problem = Problem(format, 136, 2200, arch, **types, batch_invariant=True)
+    specs = [parse_tiling(problem, tiling) for tiling in tilings]
+    get = partial(kgen.get_kernel, format, 1, 136, 2200, device=device, batch_invariant=True, **types)
+    assert all(specs)
+    first, *others = (get(spec=spec)(x, w) for spec in specs)
+    assert [int((first != y).sum()) for y in others] == [0] * len(others)
+    assert relative_error(first, kgen.linear(x, w).float()) < 0.02
+
+
+def test_a_tuning_table_cannot_change_the_order(tmp_path, monkeypatch):
+    problem, other_order = Problem(W4A16, 136, 2200, HOPPER), SHARINGS[0].replace("warps_k=4", "warps_k=8")
+    keys = (tables.key_of(replace(problem, batch_invariant=mode), False) for mode in (False, True))
+    tables.write(tmp_path / "table.json", {key: {1: other_order, 16: SHARINGS[4]} for key in keys}, "any")
     monkeypatch.setenv("KGEN_TABLES", str(tmp_path / "table.json"))
-    kernels = [kgen.get_kernel(W4A16, m, 136, 2200, device=device, batch_invariant=True) for m in points]
-    assert [kernel.spec.tiling for kernel in kernels] == SLICED
-    whole = kernels[-1](x, w)
-    assert_matches_reference(whole, x, w)
-    assert all(torch.equal(kernel(x[-m:], w), whole[-m:]) for m, kernel in zip(points, kernels))
+    get = partial(kgen.get_kernel, W4A16, n=136, k=2200, arch=HOPPER)
+    assert get(m=1).spec.tiling == other_order != get(m=1, batch_invariant=True).spec.tiling
+    assert get(m=16, batch_invariant=True).spec.tiling == SHARINGS[4]
 
 
 @pytest.mark.parametrize("scheme", ["w8a8", "fp8", "w4a4"])

@@ -7,9 +7,10 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from kgen.common.forks import cached_property
 from kgen.jit.program import HOPPER, SHARED_BYTES
 from kgen.jit.structs import Struct
-from kgen.kernels.mainloops.order import Order
+from kgen.kernels.mainloops.order import Order, Slices
 from kgen.kernels.mainloops.work import Counts, Pipeline, Work
 from kgen.kernels.params import GEMM_PARAMS
 from kgen.kernels.problem import Problem
@@ -71,16 +72,27 @@ class Spec:
     # How it applies the weights' scales.
 
     @property
+    def rounds_weights(self) -> bool:
+        return self.problem.rounds_weights
+
+    @property
+    def promotes(self) -> bool:
+        """Whether each group's MMA result is scaled, and added to float32 accumulators."""
+        return self.problem.weights.promoted and not self.rounds_weights
+
+    @property
     def decoder(self) -> str | Path:
-        return self.problem.weights.decoder
+        weights = self.problem.weights
+        return (self.rounds_weights and weights.scaling_decoder) or weights.decoder
 
     @property
     def decode_instructions(self) -> float:
-        return self.problem.weights.decode_instructions
+        weights = self.problem.weights
+        return weights.scaling_decode_instructions if self.rounds_weights else weights.decode_instructions
 
     @property
     def accumulator(self) -> str:
-        return self.problem.accumulator
+        return self.problem.mma_result if self.rounds_weights else self.problem.accumulator
 
     # Its candidates.
 
@@ -102,7 +114,7 @@ class Spec:
         """Why this specialization cannot be built, if it cannot."""
         if self.problem.tile_tokens_divide % self.tokens:
             return "its tiles could straddle two experts"
-        if self.problem.batch_invariant and not (self.order and self.order == self.fixed_order(self.problem)):
+        if self.problem.batch_invariant and not self.keeps_order:
             return "it does not add in the order that this batch-invariant problem fixes"
         return None
 
@@ -114,16 +126,26 @@ class Spec:
         """By name, the values of K either side of its pipeline's length, for the sweeps."""
         raise NotImplementedError
 
-    # Its bits. A mainloop that states no order is batch-invariant only where sums are exact.
-
-    @property
-    def order(self) -> Order | None:
-        return None
+    # Its bits. A mainloop that states no order is batch-invariant only for formats whose sums are exact.
 
     @classmethod
     def fixed_order(cls, problem: Problem) -> Order | None:
         """That of every kernel of a batch-invariant problem which this mainloop serves."""
         return None
+
+    @cached_property
+    def order(self) -> Order | None:
+        """The one that it must keep to, if its problem is batch-invariant."""
+        return self.fixed_order(self.problem) if self.problem.batch_invariant else None
+
+    @property
+    def slices(self) -> Slices | None:
+        return self.order.slices if self.order else None
+
+    @property
+    def keeps_order(self) -> bool:
+        """Whether this tiling can."""
+        return False
 
     # Its cost.
 

@@ -12,7 +12,7 @@ from kgen.common.sizes import FLOAT_BYTES, ceil_div, round_up
 from kgen.formats.weights.lanes import SEGMENT_BYTES
 from kgen.jit.program import HOPPER, SHARED_BYTES
 from kgen.kernels.mainloops.base import RESERVED_SHARED_BYTES, SM_REGISTERS, Spec, edges
-from kgen.kernels.mainloops.order import Order
+from kgen.kernels.mainloops.order import ALTERNATE, HALVES, INTEGERS, ROWS_THAT_FILL_MMA, Order, slices_of
 from kgen.kernels.mainloops.wgmma_rs import WgmmaRsSpec
 from kgen.kernels.mainloops.wgmma_ss import WgmmaSsSpec
 from kgen.kernels.mainloops.work import CYCLES, Counts, Pipeline, Work
@@ -72,27 +72,38 @@ class MmaSpec(Spec):
     def staged(self) -> bool:
         return self.fused != BY_WARP
 
-    @cached_property
-    def as_wgmma(self) -> bool:
-        """Whether it makes wgmma_rs's very sums, which it can on 16-bit operands alone."""
-        problem = self.problem
-        return (
-            problem.batch_invariant and problem.activations.operand_bytes == 2 and WgmmaRsSpec.serves(problem)
-        )
-
-    @property
-    def order(self) -> Order:
-        if self.as_wgmma and self.warps_k == len(self.problem.k_slices):
-            return WgmmaRsSpec.fixed_order(self.problem)
-        return _own_order(self.problem, self.warps_k)
-
     @classmethod
     def fixed_order(cls, problem: Problem) -> Order:
-        """Prefill cannot do without wgmma, so where that serves, it decides."""
+        """Prefill cannot do without the other mainloops, so where one serves, this one follows it."""
         for kind in WgmmaRsSpec, WgmmaSsSpec:
             if kind.serves(problem):
                 return kind.fixed_order(problem)
-        return _own_order(problem, len(problem.k_slices))
+        products = INTEGERS if problem.mma_result == "int" else ALTERNATE
+        promoted = problem.weights.promoted and not problem.rounds_weights
+        return Order(products, _run_k(problem) * promoted, slices_of(problem, ROWS_THAT_FILL_MMA))
+
+    @property
+    def keeps_order(self) -> bool:
+        if not (order := self.order) or order.products not in (INTEGERS, HALVES, ALTERNATE):
+            return False
+        each_a_slice = not order.slices or order.slices.number == self.warps_k
+        return each_a_slice and order.run_k == _run_k(self.problem) * self.promotes
+
+    @property
+    def by_halves(self) -> bool:
+        return bool(self.order and self.order.products == HALVES)
+
+    @property
+    def scales_operands(self) -> bool:
+        return bool(self.order and not self.order.run_k and not self.problem.activations.quantized)
+
+    @property
+    def promotes(self) -> bool:
+        return super().promotes and not self.scales_operands
+
+    @property
+    def _rounds(self) -> int:
+        return self.slices.blocks if self.slices else ceil_div(self.problem.blocks, self.warps_k)
 
     @property
     def token_producer(self) -> str:
@@ -107,14 +118,15 @@ class MmaSpec(Spec):
     @cached_property
     def stages(self) -> int:
         """All of K at once if two blocks still fit on an SM, and otherwise a ring."""
-        one_iteration = self.problem.blocks <= self.depth * self.warps_k
+        one_iteration = self._rounds <= self.depth
         if self.fused or one_iteration or self._shared_bytes(1) <= min(self._shared_room(2), 80 << 10):
             return 1
         return 3 if self._shared_bytes(3) <= self._shared_room(2) else 2
 
     def _shared_bytes(self, stages: int) -> int:
         problem = self.problem
-        blocks = problem.blocks if stages == 1 else self.depth * self.warps_k
+        whole = self._rounds * self.warps_k if self.slices else problem.blocks
+        blocks = whole if stages == 1 else self.depth * self.warps_k
         operands = stages * (self.staged * blocks * problem.weights.fields * SEGMENT_BYTES + 64)
         accumulators = 4 * self.warps_k * (self.channels + 4)
         scales = 4 * (problem.groups if problem.tokens_grouped else 1)
@@ -153,7 +165,9 @@ class MmaSpec(Spec):
             working += 4 * octets
         total = base + ring + max(accumulators + working, 26 * (self.fused == BY_BLOCK))
         smallest = octets == self.row_tiles == self.depth == 1  # fits in every format, if with no margin
-        smallest &= self.staged or problem.weights.block_bytes <= 192  # but longer blocks leave tokens no room
+        smallest &= (
+            self.staged or problem.weights.block_bytes <= 192
+        )  # but longer blocks leave tokens no room
         return min(total, _MOST_REGISTERS) if smallest else total
 
     @property
@@ -195,7 +209,6 @@ class MmaSpec(Spec):
     @classmethod
     def candidates(cls, problem: Problem, m: int, alone: bool) -> Iterator[Spec]:
         tokens = busiest(problem, m)
-        alone |= problem.batch_invariant and cls.fixed_order(problem).instruction == cls.mainloop
         return _candidates(problem, tokens) if alone or tokens <= 32 else iter(())
 
     @classmethod
@@ -217,7 +230,7 @@ class MmaSpec(Spec):
     def count(self, work: Work, resources: Counts, steps: Counts) -> None:
         rows, waves, share, busy = work.rows, work.waves, work.share, work.decode + work.tensor
         problem = self.problem
-        rounds = ceil_div(problem.blocks, self.warps_k)
+        rounds = self._rounds
         iterations = ceil_div(rounds, self.depth)
         one_warp = busy * 4 / self.warps_n * rounds / problem.blocks
         resources["latency"] = waves * iterations * 0.6
@@ -259,15 +272,16 @@ class MmaSpec(Spec):
         return sparse or super()._crowdable(blocks, sms)
 
 
-def _own_order(problem: Problem, warps_k: int) -> Order:
-    return Order("mma", "results", tuple(range(warp, problem.blocks, warps_k) for warp in range(warps_k)))
+def _run_k(problem: Problem) -> int:
+    return min(problem.group_k, problem.weights.block_k)
 
 
 def _warps(problem: Problem, m: int) -> Sequence[tuple[int, int]]:
-    if not problem.batch_invariant:
-        return _FEW_TOKEN_WARPS if m <= 32 else _MANY_TOKEN_WARPS
-    slices = len(problem.k_slices)
-    return [(warps_n, slices) for warps_n in (1, 2, 3, 4, 7, 8) if 2 <= warps_n * slices <= 16]
+    if problem.batch_invariant and (slices := MmaSpec.fixed_order(problem).slices):
+        return [
+            (warps_n, slices.number) for warps_n in (1, 2, 3, 4, 7, 8) if 2 <= warps_n * slices.number <= 16
+        ]
+    return _FEW_TOKEN_WARPS if m <= 32 else _MANY_TOKEN_WARPS
 
 
 def _candidates(problem: Problem, m: int) -> Iterator[Spec]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from itertools import pairwise, product
+from itertools import product
 from math import gcd
 from typing import ClassVar
 
@@ -14,7 +14,6 @@ from kgen.common.sizes import FLOAT_BYTES, ceil_div
 from kgen.jit.program import HOPPER, TYPICAL_SMS
 from kgen.jit.structs import Field, Struct
 from kgen.kernels.mainloops.base import SM_REGISTERS, Describe, Maps, Spec, edges
-from kgen.kernels.mainloops.order import Order
 from kgen.kernels.mainloops.work import CYCLES, Counts, Pipeline, Work
 from kgen.kernels.problem import Problem
 from kgen.kernels.routing import busiest, likely_token_tiles, most_token_tiles
@@ -89,23 +88,14 @@ class WgmmaSpec(Spec):
     @cached_property
     def own_slices(self) -> int:
         """The slices of K that one block accumulates apart."""
-        return max(1, len(self.problem.k_slices) // self.split) if self.problem.batch_invariant else 1
+        return max(1, self.slices.number // self.split) if self.slices else 1
 
     @property
-    def order(self) -> Order:
-        """Its slices are whole steps."""
-        if self.problem.batch_invariant:
-            cuts = [each.start // self.blocks for each in self.problem.k_slices]
-        else:
-            cuts = [rank * self.steps // self.split for rank in range(self.split)]
-        slices = (
-            range(start * self.blocks, end * self.blocks) for start, end in pairwise([*cuts, self.steps])
-        )
-        return self.fixed_order(self.problem)._replace(slices=tuple(slices))
-
-    @classmethod
-    def fixed_order(cls, problem: Problem) -> Order:
-        return Order("wgmma", "operands" if cls.decodes else "results", problem.k_slices)
+    def keeps_order(self) -> bool:
+        """Slices must be whole steps, and the blocks of a cluster must take as many each."""
+        if not (slices := self.slices):
+            return True
+        return slices.number % self.split == 0 and (slices.number == 1 or slices.blocks % self.blocks == 0)
 
     @cached_property
     def held_totals(self) -> int:
@@ -173,11 +163,6 @@ class WgmmaSpec(Spec):
         return (
             ceil_div(self.blocks * problem.weights.block_k, problem.group_k) if problem.weights.grouped else 0
         )
-
-    @property
-    def promotes(self) -> bool:
-        """Whether each group's MMA result is scaled, and added to float32 accumulators."""
-        return self.problem.weights.promoted
 
     @property
     def step_scales(self) -> int:
@@ -305,8 +290,6 @@ class WgmmaSpec(Spec):
             or min(self.pair, self.split) > 1
         ):
             return "a cluster is a pair, or up to 8 blocks with a step of K each"
-        if problem.batch_invariant and len(problem.k_slices) % self.split:
-            return "the blocks of a cluster must take as many slices of K each"
         if self.tokens % (8 * self.pair):
             return "each block of a pair must fetch whole groups of 8 tokens"
         if self.staging and not (self._can_stage and self.split == 1):
@@ -359,7 +342,8 @@ class WgmmaSpec(Spec):
         stagings = sorted({ceil_div(self.pieces, count) for count in rounds}) if self._can_stage else [0]
         clusters = [(1, 1, staging) for staging in stagings]
         clusters += [(1, 2, staging) for staging in stagings if self.tokens >= 128 and m > 128]
-        clusters += [(split, 1, 0) for split in _SPLITS if tiles * split <= 2 * sms]
+        splits = range(2, self.slices.number + 1) if self.slices else _SPLITS
+        clusters += [(split, 1, 0) for split in splits if tiles * split <= 2 * sms]
         tile = partial(type(self), problem, self.warpgroups, self.row_tiles, self.columns, blocks=self.blocks)
         for (split, pair, staging), resident in product(clusters, (1, 2)):
             yield tile(split=split, pair=pair, resident=resident, staging=staging)

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
-from pathlib import Path
 from typing import ClassVar
 
+from kgen.kernels.mainloops.order import HALVES, INTEGERS, ROWS_THAT_FILL_MMA, WGMMA_FP8, Order, slices_of
 from kgen.kernels.mainloops.wgmma import WgmmaSpec, token_tiles
 from kgen.kernels.problem import Problem
 
 _TOKENS = (8, 16, 32, 64, 96, 128, 160, 192, 224, 256)
 _MOST_PROMOTED = 64  # tokens: up to here, promoting takes fewer instructions than scaling in the decoder
 _LONGEST_RUN = 128  # of products before a promotion: FP8 tensor cores keep only 14 bits
+_ROWS_THAT_FILL = 8192  # a card, in tiles of 64
 
 
 @dataclass(frozen=True)
@@ -24,26 +25,23 @@ class WgmmaRsSpec(WgmmaSpec):
     decodes: ClassVar = True
 
     @property
-    def _rounds_weights(self) -> bool:
-        return bool(self.problem.weights.scaling_decoder) and self.columns > _MOST_PROMOTED
+    def rounds_weights(self) -> bool:
+        tall = self.columns > _MOST_PROMOTED
+        return super().rounds_weights or (tall and bool(self.problem.weights.scaling_decoder))
 
     @property
     def promotes(self) -> bool:
         """16-bit operands are scaled as they are decoded."""
-        return super().promotes and self.problem.activations.quantized and not self._rounds_weights
+        return super().promotes and self.problem.activations.quantized
 
-    @property
-    def decoder(self) -> str | Path:
-        return (self._rounds_weights and self.problem.weights.scaling_decoder) or super().decoder
-
-    @property
-    def decode_instructions(self) -> float:
-        weights = self.problem.weights
-        return weights.scaling_decode_instructions if self._rounds_weights else weights.decode_instructions
-
-    @property
-    def accumulator(self) -> str:
-        return self.problem.mma_result if self._rounds_weights else super().accumulator
+    @classmethod
+    def fixed_order(cls, problem: Problem) -> Order:
+        if not problem.activations.quantized:
+            return Order(HALVES, 0, slices_of(problem, ROWS_THAT_FILL_MMA))
+        run_k = 0 if problem.rounds_weights else min(problem.group_k, _LONGEST_RUN)
+        if problem.mma_result == "int":
+            return Order(INTEGERS, run_k, slices_of(problem, ROWS_THAT_FILL_MMA))
+        return Order(WGMMA_FP8, run_k, slices_of(problem, _ROWS_THAT_FILL))
 
     @property
     def run_fields(self) -> int:

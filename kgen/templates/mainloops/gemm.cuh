@@ -19,7 +19,7 @@ constexpr bool WEIGHTS_ALIGNED = {{ problem.weights_aligned }};
 constexpr bool BORROWED = {{ weights.borrowed }};  // the kernel ahead may still be writing the weights
 
 constexpr int GROUP_K = {{ problem.group_k }};  // weights that share a Group; 0 where the epilogue scales alone
-constexpr bool PROMOTED = {{ weights.promoted }};  // a group's MMA result needs scaling, unless its operands have been
+constexpr bool PROMOTED = {{ spec.promotes if problem.batch_invariant else weights.promoted }};  // a group's MMA result needs scaling, unless its operands have been
 constexpr int GROUPS = {{ problem.groups }};
 constexpr int GROUP_PITCH = ceil_div(N, 4) * 4;  // a weight row's own are stored as [GROUPS][GROUP_PITCH]
 constexpr bool TOKENS_SCALED = {{ problem.tokens_scaled }};  // by one scale a token, in the epilogue

@@ -1,8 +1,13 @@
-{% set promoted = "false" if spec.as_wgmma else "PROMOTED" %}
+{% set first_block = "block_of(d, warp_k)" if spec.slices else "d * WARPS_K + warp_k" %}
+{% set later_block = "block_of((iteration + 1) * DEPTH + d, warp_k)" if spec.slices else "block + DEPTH * WARPS_K" %}
 {% include "prelude.cuh" %}
 
 {% include "mainloops/gemm.cuh" %}
 
+{% if spec.slices %}
+{% include "mainloops/slices.cuh" %}
+
+{% endif %}
 // The mma.sync mainloop. Weights are operand A and go straight from global memory to registers;
 // tokens are operand B, and most producers stage them in shared memory.
 //
@@ -16,9 +21,9 @@ constexpr int DEPTH = {{ spec.depth }};
 constexpr int STAGES = {{ spec.stages }};  // of tokens: 1 holds all of K; otherwise each holds DEPTH rounds
 constexpr bool STAGED = {{ spec.staged }};  // or they never enter shared memory
 constexpr int OCTETS = ceil_div(TOKENS, 8);
-constexpr int ROUNDS = ceil_div(BLOCKS, WARPS_K);
+constexpr int ROUNDS = {{ "SLICE_BLOCKS" if spec.slices else "ceil_div(BLOCKS, WARPS_K)" }};
 constexpr int ITERATIONS = ceil_div(ROUNDS, DEPTH);
-constexpr int STAGE_BLOCKS = STAGES == 1 ? BLOCKS : DEPTH * WARPS_K;
+constexpr int STAGE_BLOCKS = STAGES == 1 ? {{ "ROUNDS * WARPS_K" if spec.slices else "BLOCKS" }} : DEPTH * WARPS_K;
 constexpr int STAGE_BYTES = STAGED * STAGE_BLOCKS * FIELDS * 64;
 constexpr int RUN_FIELDS = GROUP_K ? smaller(GROUP_K / FIELD_K, FIELDS) : FIELDS;  // fields under one scale
 constexpr int RUN_K = RUN_FIELDS * FIELD_K;
@@ -26,7 +31,7 @@ constexpr int RUNS = FIELDS / RUN_FIELDS;
 
 struct Shared {
   // Both paddings keep a warp's accesses in different banks.
-  alignas(16) u8 tokens[STAGES][TOKENS][STAGE_BYTES + {{ 32 if spec.as_wgmma else 64 }}];
+  alignas(16) u8 tokens[STAGES][TOKENS][STAGE_BYTES + {{ 32 if spec.by_halves else 64 }}];
   Accumulator partials[WARPS_K][TOKENS][CHANNELS + 4];
   float token_scales[TOKENS][TOKENS_GROUPED ? GROUPS : 1];
   alignas(16) float scratch[THREADS / 32];
@@ -44,8 +49,12 @@ DEVICE u64 group_of(u64 block, int run) {
   return RUNS > 1 && K % BLOCK_K == 0 ? block * RUNS + run : group_at(block, run * RUN_K);
 }
 
-{% if spec.as_wgmma %}
-{% include "mainloops/mma/as_wgmma.cuh" %}
+{% if spec.slices %}
+{% include "mainloops/mma/slices.cuh" %}
+
+{% endif %}
+{% if spec.by_halves %}
+{% include "mainloops/mma/halves.cuh" %}
 
 {% endif %}
 {% include weights.loader | string %}
@@ -78,9 +87,6 @@ struct BlockWords {
 
   DEVICE void fetch(const Weights& w, const LaneRows& lane, u32 block) {
     if (block >= BLOCKS) return;
-{% if spec.as_wgmma %}
-    block = along_k(block);
-{% endif %}
 #pragma unroll
     for (int row = 0; row < 2 * ROW_TILES; ++row) {
       rows[row / 2][row % 2].fetch(lane.starts[row], block, threadIdx.x % 4);
@@ -112,12 +118,16 @@ using MmaResults = MmaResult[ROW_TILES][OCTETS][4];
 
 // Where the MMAs add: a group's own results if they are to be promoted, and otherwise the accumulators.
 template <class Whole> DEVICE MmaResults& target_of(MmaResults& partial, Whole& acc) {
-  if constexpr ({{ promoted }}) return partial;
+  if constexpr (PROMOTED) return partial;
   else return acc;
 }
 
+{% if spec.by_halves %}
+// A lane holds the same 8 bytes from each half of the field in both operands.
+{% else %}
 // Lane t holds bytes 16 t to 16 t + 15 of the field in both operands. That is not the order mma.sync
 // defines, but a dot product does not mind as long as both agree.
+{% endif %}
 DEVICE void multiply_field(MmaResults& acc, const BlockWords& w, const Decoder& decode, int field,
                            Tokens& producer, Turn turn) {
   Chunk b[OCTETS];
@@ -130,9 +140,9 @@ DEVICE void multiply_field(MmaResults& acc, const BlockWords& w, const Decoder& 
       u32 a[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const Group group = in_half(w.groups[tile][i % 2][field / RUN_FIELDS], {{ "word" if spec.as_wgmma else "threadIdx.x % 4" }} / 2);
+        const Group group = in_half(w.groups[tile][i % 2][field / RUN_FIELDS], {{ "word" if spec.by_halves else "threadIdx.x % 4" }} / 2);
         a[i] = w.rows[tile][i % 2].operand(decode, field, word + i / 2, group);
-{% if spec.as_wgmma %}
+{% if spec.scales_operands %}
         a[i] = scale_operand(a[i], group);
 {% endif %}
       }
@@ -203,7 +213,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.resident }})
   if (BORROWED) wait_in_place();
   BlockWords ring[DEPTH];
 #pragma unroll
-  for (int d = 0; d < DEPTH; ++d) ring[d].fetch(w, lane, d * WARPS_K + warp_k);
+  for (int d = 0; d < DEPTH; ++d) ring[d].fetch(w, lane, {{ first_block }});
   const Decoder decode(w);
   producer.fetch_tables();
   const Scaling scaling(p);
@@ -215,7 +225,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.resident }})
   }
 
 #pragma unroll
-  for (int d = 0; d < DEPTH; ++d) producer.fetch(d, d * WARPS_K + warp_k);
+  for (int d = 0; d < DEPTH; ++d) producer.fetch(d, {{ first_block }});
   if (stores) {
     if (BORROWED) channel_scale[0] = fetch_channel_scale(w, own_channel);
 #pragma unroll
@@ -230,11 +240,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.resident }})
     producer.await(iteration);
 #pragma unroll
     for (int d = 0; d < DEPTH; ++d) {
-      const int block = (iteration * DEPTH + d) * WARPS_K + warp_k;
+      const int block = {{ "block_of(iteration * DEPTH + d, warp_k)" if spec.slices else "(iteration * DEPTH + d) * WARPS_K + warp_k" }};
       if (block >= BLOCKS) break;  // also keeps ptxas from starting several blocks at once, and spilling
-{% if spec.as_wgmma %}
+{% if spec.by_halves %}
 #pragma unroll
-      for (int i = 0; i < 2 * ROW_TILES * SEGMENTS; ++i) trade_halves(ring[d].rows[i / SEGMENTS / 2][i / SEGMENTS % 2].segments[i % SEGMENTS]);
+      for (int row = 0; row < 2 * ROW_TILES; ++row)
+#pragma unroll
+        for (Chunk& segment : ring[d].rows[row / 2][row % 2].segments) trade_halves(segment);
 {% endif %}
 #pragma unroll
       for (int run = 0; run < RUNS; ++run) {
@@ -242,11 +254,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.resident }})
 #pragma unroll
         for (int field = run * RUN_FIELDS; field < (run + 1) * RUN_FIELDS; ++field)
           multiply_field(target_of(partial, acc), ring[d], decode, field, producer, {iteration, d, warp_k, block});
-        if ({{ promoted }}) promote(w, s, acc, partial, ring[d], run, group_of(block, run), rows);
+        if (PROMOTED) promote(w, s, acc, partial, ring[d], run, group_of(block, run), rows);
       }
       if (ROUNDS <= DEPTH) continue;
-      ring[d].fetch(w, lane, block + DEPTH * WARPS_K);
-      producer.fetch(d, block + DEPTH * WARPS_K);
+      ring[d].fetch(w, lane, {{ later_block }});
+      producer.fetch(d, {{ later_block }});
     }
   }
 

@@ -29,9 +29,11 @@ constexpr bool OUT_MAPPED = {{ spec.out_mapped }};  // whether TMA can take them
 constexpr int CONSUMER_REGISTERS = {{ spec.consumer_registers }};
 constexpr int PRODUCER_REGISTERS = {{ spec.producer_registers }};
 
-{% if problem.batch_invariant %}
+{% if spec.slices %}
 {% include "mainloops/slices.cuh" %}
 constexpr int OWN_SLICES = SLICES / SPLIT_K;
+constexpr int SLICE_STEPS = ceil_div(SLICE_BLOCKS, STEP_BLOCKS);
+static_assert(SLICES % SPLIT_K == 0 && (SLICES == 1 || SLICE_BLOCKS % STEP_BLOCKS == 0));
 
 {% endif %}
 {% include "mainloops/wgmma/pipeline.cuh" %}

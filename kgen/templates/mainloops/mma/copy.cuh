@@ -34,13 +34,19 @@ struct Tokens : GivenTokens, StagedTokens {
 #pragma unroll 8
     for (u32 pass = 0; pass < ceil_div(TOKENS * ROW_CHUNKS, THREADS); ++pass) {
       const u32 i = pass * THREADS + thread;
-      const int token = i / ROW_CHUNKS, within = FROM + i % ROW_CHUNKS * 16, offset = {{ "byte_along_k(iteration * STAGE_BYTES + within)" if spec.as_wgmma else "iteration * STAGE_BYTES + within" }};
+{% if spec.slices %}
+      constexpr bool FULL = TOKEN_ROW_BYTES % STAGE_BYTES == 0 && ROUNDS * WARPS_K == BLOCKS;
+      const int token = i / ROW_CHUNKS, within = FROM + i % ROW_CHUNKS * 16, offset = byte_along_k(iteration * STAGE_BYTES + within);
+      if (token >= rows || iteration * STAGE_BLOCKS >= ROUNDS * WARPS_K) continue;
+{% else %}
+      const int token = i / ROW_CHUNKS, within = FROM + i % ROW_CHUNKS * 16, offset = iteration * STAGE_BYTES + within;
       if (token >= rows || iteration * STAGE_BLOCKS >= BLOCKS) continue;
+{% endif %}
       u8* to = &s.tokens[iteration % STAGES][token][within];
-      if (TOKEN_ROW_BYTES % STAGE_BYTES == 0 || offset < WHOLE) ptx::copy_async(to, x + token * p.x_pitch + offset);
+      if ({{ "FULL" if spec.slices else "TOKEN_ROW_BYTES % STAGE_BYTES == 0" }} || offset < WHOLE) ptx::copy_async(to, x + token * p.x_pitch + offset);
       else if (offset >= TOKEN_ROW_BYTES) *reinterpret_cast<Chunk*>(to) = {};
     }
-    const int tail = WHOLE - {{ "LAST_BLOCK_EARLY_BYTES - " * spec.as_wgmma }}iteration * STAGE_BYTES;  // a short last chunk, which no copy may read past
+    const int tail = {{ "byte_as_staged(WHOLE)" if spec.slices else "WHOLE" }} - iteration * STAGE_BYTES;  // a short last chunk, which no copy may read past
     if (WHOLE < TOKEN_ROW_BYTES && FROM <= tail && tail < END && thread < rows)
       *reinterpret_cast<Chunk*>(&s.tokens[iteration % STAGES][thread][tail]) =
           gather_chunk<TOKEN_ROW_BYTES>(x + thread * p.x_pitch, WHOLE);

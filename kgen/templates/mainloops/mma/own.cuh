@@ -11,15 +11,15 @@ struct Tokens : GivenTokens {
   DEVICE Tokens(const Params& p, Shared& s, int first, int rows) : GivenTokens(p, s, first, rows) {
 #pragma unroll
     for (int octet = 0; octet < OCTETS; ++octet) {
-      starts[octet] = x + lane_token(octet, rows) * p.x_pitch + {{ "place_in_half()" if spec.as_wgmma else "threadIdx.x % 4 * 16" }};
+      starts[octet] = x + lane_token(octet, rows) * p.x_pitch + {{ "place_in_half()" if spec.by_halves else "threadIdx.x % 4 * 16" }};
       ptx::pin_global(starts[octet]);
     }
   }
 
   DEVICE void load(u32 block, int field) {
     if (block >= BLOCKS) return;
-{% if spec.as_wgmma %}
-    const int start = (along_k(block) * FIELDS + field) * 64;
+{% if spec.by_halves %}
+    const int start = (block * FIELDS + field) * 64;
     const int left = K % BLOCK_K == 0 ? 64 : TOKEN_ROW_BYTES - start - place_in_half();
 #pragma unroll
     for (int octet = 0; octet < OCTETS; ++octet)
@@ -36,13 +36,13 @@ struct Tokens : GivenTokens {
 
   DEVICE void start() {
 #pragma unroll
-    for (int field = 0; field < AHEAD; ++field) load(threadIdx.x / 32 % WARPS_K, field);
+    for (int field = 0; field < AHEAD; ++field) load(threadIdx.x / 32 % WARPS_K{{ " * ROUNDS" if spec.slices else "" }}, field);
   }
   DEVICE void await(int) const {}
   DEVICE void fetch(int, int) {}
   DEVICE Chunk operands(Turn, int field, int octet) const { return held[field % AHEAD][octet]; }
   DEVICE void done_with(Turn turn, int field) {
     const int next = field + AHEAD;
-    if (ROUNDS > 1 || next < FIELDS) load(turn.block + next / FIELDS * WARPS_K, next % FIELDS);
+    if (ROUNDS > 1 || next < FIELDS) load(turn.block + next / FIELDS{{ "" if spec.slices else " * WARPS_K" }}, next % FIELDS);
   }
 };

@@ -128,9 +128,8 @@ struct Walk {
 
   DEVICE Walk(const Params& p, const Shared& s)
       : p(p), schedule(s.schedule), index(blockIdx.x / (MULTICAST * SPLIT_K)), count(schedule.count(p)),
-{% if problem.batch_invariant %}
-        first_step(slice_start(blockIdx.x % SPLIT_K * OWN_SLICES) / STEP_BLOCKS),
-        end_step(slice_start((blockIdx.x % SPLIT_K + 1) * OWN_SLICES) / STEP_BLOCKS) {}
+{% if spec.slices %}
+        first_step(blockIdx.x % SPLIT_K * OWN_SLICES * SLICE_STEPS), end_step(smaller(first_step + OWN_SLICES * SLICE_STEPS, STEPS)) {}
 {% else %}
         first_step(blockIdx.x % SPLIT_K * STEPS / SPLIT_K), end_step((blockIdx.x % SPLIT_K + 1) * STEPS / SPLIT_K) {}
 {% endif %}

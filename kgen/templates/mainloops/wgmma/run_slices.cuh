@@ -53,11 +53,9 @@ struct EarlierSlices {
 {% endif %}
 
 DEVICE void run_slices(Mainloop& mainloop, Accumulators& acc, Walk walk, Tile tile, EarlierSlices earlier) {
-  const int first = blockIdx.x % SPLIT_K * OWN_SLICES;
 #pragma unroll 1
-  for (int slice = 0;; ++slice) {
-    walk.first_step = slice_start(first + slice) / STEP_BLOCKS;
-    walk.end_step = slice_start(first + slice + 1) / STEP_BLOCKS;
+  for (int slice = 0;; ++slice, walk.first_step = walk.end_step) {
+    walk.end_step = smaller(walk.first_step + SLICE_STEPS, STEPS);
     mainloop.run(acc, walk, tile);
     if (slice > 0) earlier.add_to(acc);
     if (slice == OWN_SLICES - 1) return;

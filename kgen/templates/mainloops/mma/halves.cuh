@@ -1,19 +1,5 @@
-{% include "mainloops/slices.cuh" %}
-
-// On 16-bit operands mma.sync rounds as wgmma does, so this kernel gives wgmma_rs's bits by making the same sums:
-// it scales the weights, each warp along K takes one slice, and each instruction takes one half of a field.
-static_assert(SLICES == WARPS_K && sizeof(Operand) == 2);
-constexpr int OPERAND_BLOCK_BYTES = FIELDS * 64;
-
-// The mainloop numbers blocks as the warps take them, in turn. This is where such a block lies along K.
-DEVICE u32 along_k(u32 block) { return slice_start(block % SLICES) + block / SLICES; }
-
-// The same for a byte of a token's row. Padding stays past the end.
-DEVICE int byte_along_k(u32 byte) {
-  const u32 block = byte / OPERAND_BLOCK_BYTES;
-  return block < BLOCKS ? along_k(block) * OPERAND_BLOCK_BYTES + byte % OPERAND_BLOCK_BYTES : byte;
-}
-constexpr int LAST_BLOCK_EARLY_BYTES = BLOCKS % SLICES * OPERAND_BLOCK_BYTES;  // longer slices end after it
+// Each instruction takes one half of a field here, as in the mainloop whose bits this kernel must give.
+static_assert(sizeof(Operand) == 2);
 
 // A lane loads 16 bytes from one half of a segment, and trades 8 of them for 8 from the other half.
 DEVICE void trade_halves(Chunk& chunk) {
