@@ -85,6 +85,42 @@ class WgmmaSpec(Spec):
     def steps(self) -> int:
         return ceil_div(self.problem.blocks, self.blocks)
 
+    @cached_property
+    def own_slices(self) -> int:
+        """The slices of K that one block accumulates apart."""
+        return max(1, self.slices.number // self.split) if self.slices else 1
+
+    @property
+    def keeps_order(self) -> bool:
+        """Slices must be whole steps, and the blocks of a cluster must take as many each."""
+        if not (slices := self.slices):
+            return True
+        return slices.number % self.split == 0 and (slices.number == 1 or slices.blocks % self.blocks == 0)
+
+    @cached_property
+    def held_totals(self) -> int:
+        """Without split-K, the registers that keep earlier slices' totals. The rest are in shared memory."""
+        if self.own_slices == 1 or self.split > 1:
+            return 0
+        return min(
+            self.row_tiles * self.columns // 2, max(0, self._left_by(40) - self.own_registers) // 4 * 4
+        )
+
+    @property
+    def _earlier_slices_bytes(self) -> int:
+        if self.own_slices == 1 or self.split > 1:
+            return (self.own_slices - 1) * self._partial_bytes
+        totals = 4 * self.rows * self.columns - 4 * self.held_totals * self.decoding_threads
+        return max(0, totals - self._staging_bytes // self.warpgroups // 2048 * 2048 * self.warpgroups)
+
+    @property
+    def _partial_bytes(self) -> int:
+        return 4 * self.tokens * (self.channels + 8)
+
+    @property
+    def _staging_bytes(self) -> int:
+        return self.warpgroups * self.staging * self.piece_columns * self._piece_rows * 2
+
     @property
     def box_bytes(self) -> int:
         return gcd(self.blocks * self.problem.weights.block_bytes, 128)
@@ -129,11 +165,6 @@ class WgmmaSpec(Spec):
         )
 
     @property
-    def promotes(self) -> bool:
-        """Whether each group's MMA result is scaled, and added to float32 accumulators."""
-        return self.problem.weights.promoted
-
-    @property
     def step_scales(self) -> int:
         return 0
 
@@ -162,7 +193,8 @@ class WgmmaSpec(Spec):
     @property
     def _fixed_bytes(self) -> int:
         return (
-            self.warpgroups * self.staging * self.piece_columns * self._piece_rows * 2
+            self._staging_bytes
+            + self._earlier_slices_bytes
             + 4 * self.tokens
             + 8 * self.channels
             + self.problem.schedule_bytes
@@ -233,6 +265,11 @@ class WgmmaSpec(Spec):
     @property
     def registers(self) -> int:
         """What a consumer needs so as not to spill."""
+        return self.own_registers + self.held_totals
+
+    @property
+    def own_registers(self) -> int:
+        """Those of one slice's mainloop, and of the epilogue."""
         raise NotImplementedError
 
     def fault(self) -> str | None:
@@ -268,9 +305,8 @@ class WgmmaSpec(Spec):
         return super().fault()
 
     def _partials_fit(self) -> bool:
-        partials = 4 * self.tokens * (self.channels + 8)
         weights = self.weight_stages * self.channels * self.blocks * self.problem.weights.block_bytes
-        return partials <= weights + self.token_stages * self.stage_atoms * self.tokens * 128
+        return self._partial_bytes <= weights + self.token_stages * self.stage_atoms * self.tokens * 128
 
     @property
     def _can_stage(self) -> bool:
@@ -306,7 +342,8 @@ class WgmmaSpec(Spec):
         stagings = sorted({ceil_div(self.pieces, count) for count in rounds}) if self._can_stage else [0]
         clusters = [(1, 1, staging) for staging in stagings]
         clusters += [(1, 2, staging) for staging in stagings if self.tokens >= 128 and m > 128]
-        clusters += [(split, 1, 0) for split in _SPLITS if tiles * split <= 2 * sms]
+        splits = range(2, self.slices.number + 1) if self.slices else _SPLITS
+        clusters += [(split, 1, 0) for split in splits if tiles * split <= 2 * sms]
         tile = partial(type(self), problem, self.warpgroups, self.row_tiles, self.columns, blocks=self.blocks)
         for (split, pair, staging), resident in product(clusters, (1, 2)):
             yield tile(split=split, pair=pair, resident=resident, staging=staging)
@@ -334,10 +371,10 @@ class WgmmaSpec(Spec):
         steps["iterations"] = share * own_steps / self.weight_stages * 0.1
         steps["serial_work"] = waves * (decode + tensor) / self.warpgroups
         steps["promotion"] = share * promoted * (tensor + atoms * self.row_tiles * 64 / CYCLES) / 10
-        steps["staged_output"] = share * tile * bool(self.staging)
+        steps["staged_output"] = share * tile * (bool(self.staging) + (self.own_slices - 1) / 2)
         steps["narrow_pieces"] = share * tile * bool(self.staging) * 16 / self.piece_columns
         steps["slow_stores"] = share * stored * (self.split == 1 and (not self.staging or problem.out_n % 2))
-        steps["gathered_output"] = share * stored * (self.split > 1)
+        steps["gathered_output"] = share * stored * (self.split > 1) * (1 + self.own_slices) / 2
         steps["staging"] = float(bool(self.staging))
         steps["split"] = waves * (self.split > 1) * 0.5
         steps["wide_split"] = waves * (self.split - 1) * 0.1
