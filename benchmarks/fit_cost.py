@@ -12,7 +12,7 @@ from statistics import geometric_mean
 import torch
 
 from kgen.formats import Format
-from kgen.jit.program import TYPICAL_SMS
+from kgen.jit.program import HOPPER, TYPICAL_SMS
 from kgen.kernels.mainloops import MAINLOOPS, Spec, parse_tiling
 from kgen.kernels.problem import Problem
 from kgen.select import cost
@@ -20,6 +20,7 @@ from kgen.select import cost
 Point = tuple[Problem, int, bool]
 Times = dict[Point, dict[Spec, float]]
 
+_SMS = TYPICAL_SMS[HOPPER]  # the journals are Hopper's, even where it stood in for another card
 _DOUBT = 0.04  # kernels whose estimates differ by this share count as picked with odds of e to 1
 _INERTIA = 1e-4  # holds each weight near its last value, where the measurements say little of it
 
@@ -46,7 +47,7 @@ class _Mainloop:
         for point, ((problem, m, floats), timed) in enumerate(times.items()):
             for spec, microseconds in timed.items():
                 if spec.mainloop == name:
-                    resources, steps = cost.counts(spec, m, TYPICAL_SMS[problem.arch])
+                    resources, steps = cost.counts(spec, m, _SMS)
                     rows.append([*resources.values(), *steps.values(), floats * cost.quantizer_time(spec)])
                     places.append((point, microseconds, microseconds / min(timed.values())))
         self._names, self._sizes = [*resources, *steps], [len(resources), len(steps)]
@@ -67,7 +68,8 @@ class _Mainloop:
 
 def fit(times: Times) -> dict[str, dict[str, float]]:
     """First for the times themselves, and then also for the order within each point."""
-    mainloops = {name: _Mainloop(times, name) for name in MAINLOOPS}
+    timed = {spec.mainloop for known in times.values() for spec in known}
+    mainloops = {name: _Mainloop(times, name) for name in MAINLOOPS if name in timed}
     points, measured, slowness = torch.cat([each.places for each in mainloops.values()]).T
     points = points.long()
     optimizer = torch.optim.Adam([each.logs for each in mainloops.values()], lr=0.03)
@@ -89,8 +91,8 @@ def fit(times: Times) -> dict[str, dict[str, float]]:
 def regret(times: Times) -> float:
     """How much slower the model's pick among the measured kernels is than the fastest of them."""
     ratios = []
-    for (problem, m, _), known in times.items():
-        pick = min(known, key=lambda spec: cost.estimate(spec, m, TYPICAL_SMS[problem.arch]))
+    for (_, m, _), known in times.items():
+        pick = min(known, key=lambda spec: cost.total(spec, *cost.counts(spec, m, _SMS)))
         ratios.append(known[pick] / min(known.values()))
     return geometric_mean(ratios)
 
@@ -99,7 +101,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("journals", nargs="+", type=Path)
     times = read(parser.parse_args().journals)
-    cost.WEIGHTS_FILE.write_text(json.dumps(fit(times), indent=1) + "\n")
+    weights = json.loads(cost.WEIGHTS_FILE.read_text()) | fit(times)
+    cost.WEIGHTS_FILE.write_text(json.dumps(weights, indent=1) + "\n")
     print(f"on these {len(times)} points its picks take {regret(times):.3f} times the best")
 
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from kgen import __version__
-from kgen.commands import cache, demo, exit_status, info
+from kgen.commands import cache, demo, exit_status, info, report
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -16,7 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in {"demo": demo, "info": info, "cache": cache}.items():
+    for name, module in {"demo": demo, "info": info, "report": report, "cache": cache}.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)

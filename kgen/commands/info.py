@@ -24,18 +24,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    found = rows()
+    for label, text in found:
+        print(f"{label:8} {text}")
+    return int(any(label == PROBLEM for label, _ in found))
+
+
+def rows() -> list[tuple[str, str]]:
+    """Problems come last."""
     machine = probe.machine()
-    rows = [("kgen", kgen.__version__)]
+    found = [("kgen", kgen.__version__)]
     for section in (_torch, _cards, _compiler, _caches):
         try:
             for row in section(machine):
-                rows.append(row)
+                found.append(row)
         except (KgenError, OSError) as error:
-            rows.append((PROBLEM, str(error)))
-    rows += [("setting", f"{name}={value}") for name, value in os.environ.items() if name.startswith("KGEN_")]
-    for label, text in sorted(dict.fromkeys(rows), key=lambda row: row[0] == PROBLEM):
-        print(f"{label:8} {text}")
-    return int(any(label == PROBLEM for label, _ in rows))
+            found.append((PROBLEM, str(error)))
+    found += [
+        ("setting", f"{name}={value}") for name, value in os.environ.items() if name.startswith("KGEN_")
+    ]
+    return sorted(dict.fromkeys(found), key=lambda row: row[0] == PROBLEM)
 
 
 def _torch(machine: probe.Machine) -> Rows:

@@ -9,7 +9,7 @@ import re
 import sys
 import time
 from ctypes import byref
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,10 @@ MAJORS = (13, 12)  # the newest first
 _WHEELS = {13: "nvidia-cuda-nvrtc>=13,<14", 12: "nvidia-cuda-nvrtc-cu12>=12.8"}
 _WHEEL_FOLDERS = {13: "nvidia/cu13/lib", 12: "nvidia/cuda_nvrtc/lib"}
 _OLDEST = (12, 8)  # the first that knows sm_100 and sm_120
+_BEFORE_12_9 = {
+    "sm_103": "sm_100",
+    "sm_121": "sm_120",
+}  # for targets that it lacks, ones whose cubins run there
 
 _log = logging.getLogger("kgen")
 
@@ -143,7 +147,8 @@ def compile_program(program: Program, driver_version: int | None = None) -> Comp
         check(read(handle, buffer))
         return buffer.raw
 
-    flags = [flag.encode() for flag in options(program)]
+    target = program.arch if loaded >= (12, 9) else _BEFORE_12_9.get(program.arch, program.arch)
+    flags = [flag.encode() for flag in options(replace(program, arch=target))]
     if loaded >= (12, 9):
         flags.append(b"--no-cache")  # NVRTC's own cache would start the driver and write under HOME
     start = time.perf_counter()

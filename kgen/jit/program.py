@@ -15,15 +15,32 @@ HOPPER = "sm_90a"
 SHARED_BYTES = {
     "sm_80": 163 << 10,
     "sm_86": 99 << 10,
+    "sm_87": 163 << 10,
     "sm_89": 99 << 10,
     HOPPER: 227 << 10,
     "sm_100": 227 << 10,
+    "sm_103": 227 << 10,
     "sm_120": 99 << 10,
+    "sm_121": 99 << 10,
 }
 ARCHITECTURES = tuple(SHARED_BYTES)
 
 # A typical card of each architecture. The set of kernels must not depend on the card at hand.
-TYPICAL_SMS = {"sm_80": 108, "sm_86": 84, "sm_89": 128, HOPPER: 132, "sm_100": 148, "sm_120": 170}
+TYPICAL_SMS = {
+    "sm_80": 108,
+    "sm_86": 84,
+    "sm_87": 16,
+    "sm_89": 128,
+    HOPPER: 132,
+    "sm_100": 148,
+    "sm_103": 148,
+    "sm_120": 170,
+    "sm_121": 48,
+}
+
+# A cubin also runs on later cards of its major version, but that promise leaves out Tegra and Hopper's own
+# instructions. 10.1 is Thor, which CUDA 13 renamed 11.0.
+_NOT_BINARY_COMPATIBLE = (87, 90, 101)
 
 
 @dataclass(frozen=True)
@@ -61,9 +78,18 @@ def checked_arch(arch: object) -> str:
 
 def arch_for(major: int, minor: int) -> str:
     """The newest target whose cubins run on a card of this compute capability."""
-    fitting = [arch for arch in ARCHITECTURES if 0 <= 10 * major + minor - capability(arch) <= minor]
-    if not fitting:
-        raise DeviceError(
-            f"kgen runs on {', '.join(ARCHITECTURES)}; this GPU has compute capability {major}.{minor}"
-        )
-    return fitting[-1]
+    own, known = 10 * major + minor, {capability(arch): arch for arch in ARCHITECTURES}
+    if own in known:
+        return known[own]
+    older = [each for each in known if 10 * major <= each < own and each not in _NOT_BINARY_COMPATIBLE]
+    if older and own not in _NOT_BINARY_COMPATIBLE:
+        return known[max(older)]
+    if own < min(known):
+        reason = "it lacks cp.async and bfloat16 tensor cores"
+    elif own in _NOT_BINARY_COMPATIBLE:
+        reason = "a Tegra runs only code that was compiled for it"
+    else:
+        reason = "code for those does not run on another generation, so it needs a later kgen"
+    raise DeviceError(
+        f"kgen runs on {', '.join(ARCHITECTURES)}; this GPU has compute capability {major}.{minor}: {reason}"
+    )

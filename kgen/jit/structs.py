@@ -6,7 +6,14 @@ import struct
 from typing import NamedTuple
 
 # Each type's code for the struct module, and its alignment. Every pointer is a u64.
-_SCALARS = {"u64": ("Q", 8), "i64": ("q", 8), "int": ("i", 4), "u32": ("I", 4), "float": ("f", 4), "bool": ("?", 1)}
+_SCALARS = {
+    "u64": ("Q", 8),
+    "i64": ("q", 8),
+    "int": ("i", 4),
+    "u32": ("I", 4),
+    "float": ("f", 4),
+    "bool": ("?", 1),
+}
 _OPAQUE = {"TensorMap": ("128s", 64)}
 
 

@@ -2,16 +2,20 @@
 
 A kernel is held up by several resources at once, of which the busiest mostly decides, and by steps
 that follow one another. This module counts each in rough microseconds. cost_weights.json scales the
-counts, and benchmarks/fit_cost.py fits those weights to the tuner's measurements.
+counts, and benchmarks/fit_cost.py fits those weights to the tuner's measurements on Hopper. Another
+card's published rates, from kernels/cards.py, then take the place of Hopper's.
 """
 
 from __future__ import annotations
 
 import json
+import math
 from functools import cache
 from pathlib import Path
 
 from kgen.common.sizes import ceil_div
+from kgen.jit.program import HOPPER
+from kgen.kernels.cards import CardFacts, card_of
 from kgen.kernels.mainloops import Spec
 from kgen.kernels.mainloops.work import CYCLES, Counts, Work
 from kgen.kernels.routing import busiest, likely_token_tiles, weights_read
@@ -24,7 +28,9 @@ _CLUSTER_REACH = {3: 0.89, 4: 0.91, 6: 0.78, 7: 0.8}
 
 
 def counts(spec: Spec, m: int, sms: int) -> tuple[Counts, Counts]:
-    """The resources that work side by side, and the steps that come on top."""
+    """The resources that work side by side, and the steps that come on top, on Hopper."""
+    if own := spec.counts_on(card_of(HOPPER, sms), m):
+        return own
     problem, weights = spec.problem, spec.problem.weights
     tokens, channels, resident = spec.tokens, spec.channels, spec.resident
     rows = min(busiest(problem, m), tokens)
@@ -80,7 +86,20 @@ def _weights() -> dict[str, Counts]:
 
 
 def estimate(spec: Spec, m: int, sms: int) -> float:
-    return total(spec, *counts(spec, m, sms))
+    if own := spec.counts_on(card := card_of(spec.arch, sms), m):
+        return total(spec, *own)
+    on_hopper = total(spec, *counts(spec, m, sms))
+    if spec.arch == HOPPER:
+        return on_hopper
+    return on_hopper + max(0.0, _roofline(spec, m, card) - _roofline(spec, m, card_of(HOPPER, sms)))
+
+
+def _roofline(spec: Spec, m: int, card: CardFacts) -> float:
+    """The least time that a card's memory and tensor cores allow. It is the same for tiles of one height."""
+    problem = spec.problem
+    products = likely_token_tiles(problem, m, spec.tokens) * max(spec.tokens, 8) * problem.n * problem.k
+    dram = card.dram_microseconds(weights_read(problem, m) * problem.n * problem.weight_row_bytes)
+    return math.hypot(dram, card.mma_microseconds(problem.operand, products) / card.sms)
 
 
 def total(spec: Spec, resources: Counts, steps: Counts) -> float:

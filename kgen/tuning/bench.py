@@ -45,6 +45,11 @@ class Times(NamedTuple):
     in_company: float
 
 
+def tolerance(spec: Spec) -> float:
+    """As a share of the reference's norm."""
+    return _TOLERANCE + spec.rounds_weights * _ROUNDING
+
+
 def random_offsets(experts: int, m: int, seed: int) -> torch.Tensor:
     chosen = torch.randint(experts, (m,), generator=torch.Generator().manual_seed(seed))
     return torch.bincount(chosen + 1, minlength=experts + 1).cumsum(0).to("cuda", torch.int32)
@@ -110,8 +115,7 @@ class Bench:
         y = self._call(spec, 0, torch.full_like(expected, torch.nan))
         error, size = (each.float().norm().item() for each in (y - expected, expected))
         exact = self.problem.accumulator == "int" and self.problem.epilogue.exact
-        rounds = spec.decoder == self.problem.weights.scaling_decoder
-        if not error <= (0 if exact else (_TOLERANCE + rounds * _ROUNDING) * size):
+        if not error <= (0 if exact else tolerance(spec) * size):
             raise WrongResultError(f"an error of norm {error:.3g}, in a result of norm {size:.3g}")
 
     def times(self, spec: Spec) -> Times:

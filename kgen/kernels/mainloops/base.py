@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 from kgen.common.forks import cached_property
 from kgen.jit.program import HOPPER, SHARED_BYTES
 from kgen.jit.structs import Struct
+from kgen.kernels.cards import CardFacts
 from kgen.kernels.mainloops.order import Order, Slices
 from kgen.kernels.mainloops.work import Counts, Pipeline, Work
 from kgen.kernels.params import GEMM_PARAMS
@@ -17,6 +18,7 @@ from kgen.kernels.problem import Problem
 
 SM_REGISTERS = 1 << 16
 RESERVED_SHARED_BYTES = 1024  # what the driver keeps of each block's shared memory
+MOST_PROMOTED = 64  # tokens: up to here, promoting takes fewer instructions than scaling in the decoder
 
 _LATE_TRIGGER_BYTES = 32 << 10  # a block that reads fewer is done sooner than a late one could start
 
@@ -155,6 +157,10 @@ class Spec:
         return False
 
     # Its cost.
+
+    def counts_on(self, card: CardFacts, m: int) -> tuple[Counts, Counts] | None:
+        """All of its terms, from a card's facts. None if it shares those of select/cost.py, which are Hopper's."""
+        return None
 
     def count(self, work: Work, resources: Counts, steps: Counts) -> None:
         """Adds its own terms to those of select/cost.py."""

@@ -13,12 +13,13 @@ from kgen.common.sizes import FLOAT_BYTES, ceil_div
 from kgen.formats import WeightFormat
 from kgen.formats.weights.lanes import SEGMENT_BYTES
 from kgen.jit.structs import Field, Struct
-from kgen.kernels.mainloops.base import SM_REGISTERS, Passes, Spec, edges
+from kgen.kernels.cards import CardFacts
+from kgen.kernels.mainloops.base import MOST_PROMOTED, SM_REGISTERS, Passes, Spec, edges
 from kgen.kernels.mainloops.wgmma_rs import WgmmaRsSpec
 from kgen.kernels.mainloops.wgmma_ss import WgmmaSsSpec
-from kgen.kernels.mainloops.work import Counts, Pipeline, Work
+from kgen.kernels.mainloops.work import Counts
 from kgen.kernels.problem import Problem
-from kgen.kernels.routing import busiest, most_token_tiles
+from kgen.kernels.routing import busiest, likely_token_tiles, most_token_tiles, weights_read
 
 _MOST_STAGES = 8
 _MOST_SPLIT = 16
@@ -97,11 +98,23 @@ class MultistageSpec(Spec):
         return size * gcd(self.problem.out_n, 2 * self.weave, 16 // size)
 
     @property
-    def promotes(self) -> bool:
-        """Only 16-bit operands can take a group's scale, and a drop-in's must not be rounded so."""
+    def rounds_weights(self) -> bool:
+        tall = self.tokens > MOST_PROMOTED
+        return super().rounds_weights or (tall and bool(self.problem.weights.scaling_decoder))
+
+    @property
+    def scales_operands(self) -> bool:
+        """Only 16-bit operands can take a group's scale once decoded, and a drop-in's must not be rounded."""
         weights = self.problem.weights
-        scalable = weights.grouped and not (self.problem.activations.quantized or weights.borrowed)
-        return weights.promoted and not scalable
+        return (
+            weights.promoted
+            and weights.grouped
+            and not (self.problem.activations.quantized or weights.borrowed)
+        )
+
+    @property
+    def promotes(self) -> bool:
+        return super().promotes and not self.scales_operands
 
     @property
     def copies_weights(self) -> bool:
@@ -189,10 +202,62 @@ class MultistageSpec(Spec):
         ring = ceil_div(self.stages * self.fields, weights.fields) * weights.block_k
         return edges((self.pieces - 1) * weights.block_k, weights.block_k, self.pieces * ring)
 
+    @property
+    def keeps_order(self) -> bool:
+        """It splits K as the batch and the card suggest, so only exact sums do."""
+        return self.problem.rounds_weights
+
     # Its cost.
 
-    def count(self, work: Work, resources: Counts, steps: Counts) -> None:
-        pass
+    def counts_on(self, card: CardFacts, m: int) -> tuple[Counts, Counts]:
+        problem, weights, sms, cycle = self.problem, self.problem.weights, card.sms, 1 / card.megahertz
+        tiles = likely_token_tiles(problem, m, self.tokens) * ceil_div(problem.n, self.channels)
+        last, pieces = self._split(m, sms)
+        last = min(last, tiles)
+        wholes, parts = ceil_div(tiles - last, sms), ceil_div(last * pieces, sms)  # of the busiest SM
+        fields = weights.fields * (wholes * problem.blocks + parts * ceil_div(problem.blocks, pieces))
+        waves, area = ceil_div(wholes + parts, self.resident), self.tokens * self.channels
+
+        products = fields * area * weights.block_k / weights.fields
+        tensor = card.mma_microseconds(problem.operand, products)
+        decoded = fields * self.channels * self.warps_m / 2  # registers, of a whole warp each
+        decode = decoded * (self.decode_instructions - 1 + self.scales_operands) / 4 * cycle
+        runs = fields * weights.block_k / weights.fields / min(problem.group_k or 1, weights.block_k)
+        field_bytes = weights.block_bytes / weights.fields
+        loaded = fields * (
+            min(busiest(problem, m), self.tokens) * SEGMENT_BYTES + self.channels * field_bytes
+        )
+        read = fields * (
+            self.tokens * self.warps_n * SEGMENT_BYTES + self.channels * self.warps_m * field_bytes
+        )
+        stages = fields / self.fields / min(self.resident, wholes + parts)
+        warps = self.threads // 32 * min(self.resident, wholes + parts)
+        resources = {
+            "dram": card.dram_microseconds(weights_read(problem, m) * problem.n * problem.weight_row_bytes),
+            "loads": loaded / 32 * cycle,
+            "tensor": tensor,
+            "latency": stages / (self.stages - 1) * 0.5,
+        }
+        steps = {
+            "start": 1.0,
+            "waves": waves - 1.0,
+            "decode": decode,
+            "promotion": self.promotes * runs * area / 64 * cycle,
+            "shared_reads": read / 128 * cycle,
+            "copies": loaded / 128 * cycle,
+            "half_lines": loaded / 128 * cycle * (self.fields == 1),
+            "barriers": stages * 50 * cycle,
+            "few_warps": (decode + read / 128 * cycle) * (warps < 8),
+            "output": waves * area * self.warps_k / 16 * cycle,
+            "second_launch": float(last > 0),
+            "partials": last * pieces * area / sms / 4 * cycle,
+            "adding": (last > 0)
+            * self.row_tiles
+            * self.octets
+            * max(pieces / self.row_tiles, 1 / pieces)
+            / 16,
+        }
+        return resources, steps
 
     # Its launch.
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from itertools import product
 from typing import ClassVar
 
+from kgen.kernels.mainloops.base import MOST_PROMOTED
 from kgen.kernels.mainloops.order import HALVES, INTEGERS, ROWS_THAT_FILL_MMA, WGMMA_FP8, Order, slices_of
 from kgen.kernels.mainloops.wgmma import WgmmaSpec, token_tiles
 from kgen.kernels.problem import Problem
 
 _TOKENS = (8, 16, 32, 64, 96, 128, 160, 192, 224, 256)
-_MOST_PROMOTED = 64  # tokens: up to here, promoting takes fewer instructions than scaling in the decoder
 _LONGEST_RUN = 128  # of products before a promotion: FP8 tensor cores keep only 14 bits
 _ROWS_THAT_FILL = 8192  # a card, in tiles of 64
 
@@ -26,7 +26,7 @@ class WgmmaRsSpec(WgmmaSpec):
 
     @property
     def rounds_weights(self) -> bool:
-        tall = self.columns > _MOST_PROMOTED
+        tall = self.columns > MOST_PROMOTED
         return super().rounds_weights or (tall and bool(self.problem.weights.scaling_decoder))
 
     @property
