@@ -44,7 +44,7 @@ class _Mainloop:
 
     def __init__(self, times: Times, name: str) -> None:
         rows, places = [], []
-        for point, ((problem, m, floats), timed) in enumerate(times.items()):
+        for point, ((_, m, floats), timed) in enumerate(times.items()):
             for spec, microseconds in timed.items():
                 if spec.mainloop == name:
                     resources, steps = cost.counts(spec, m, _SMS)

@@ -35,20 +35,21 @@ def _check_gemm(spec: Spec, device: torch.device, seed: int, crowd: bool) -> str
         tokens = min(2 * gpu.sm_count * spec.tokens + 3, _CROWD_VALUES // spec.problem.k)
         runs.append((gpu, tokens))
     trial = Trial(spec, max(m for _, m in runs), Dice(seed, device), device)
-    problem = spec.problem
-    stray = trial.products.square().mean().sqrt() * _SLACK[problem.operand]
-    for turn, (share, m) in enumerate(runs):
-        out, expected = trial.run(share, m, turn), trial.expected(m, turn)
-        y = out.matrix
-        if problem.accumulator == "int" and problem.epilogue.exact:
-            wrong = differing_bits(y, expected.to(y.dtype))
-        else:
-            wrong = beyond_rounding(y, expected, trial.slack(m, turn, stray))
-        wrong = torch.where(expected.isnan(), ~y.isnan(), wrong)  # the poison is NaN
-        if wrong.any() | ~out.margins_intact():
-            return (
-                f"at M = {m}, {first_wrong('outputs', wrong, y, expected) or 'it wrote outside its output'}"
-            )
+    faults = (wrong_at(trial, share, m, turn) for turn, (share, m) in enumerate(runs))
+    return next(filter(None, faults), None)
+
+
+def wrong_at(trial: Trial, gpu: Gpu, m: int, turn: int) -> str | None:
+    out, expected = trial.run(gpu, m, turn), trial.expected(m, turn)
+    problem, y = trial.problem, out.matrix
+    if problem.accumulator == "int" and problem.epilogue.exact:
+        wrong = differing_bits(y, expected.to(y.dtype))
+    else:
+        stray = trial.products.square().mean().sqrt() * _SLACK[problem.operand]
+        wrong = beyond_rounding(y, expected, trial.slack(m, turn, stray))
+    wrong = torch.where(expected.isnan(), ~y.isnan(), wrong)  # the poison is NaN
+    if wrong.any() | ~out.margins_intact():
+        return f"at M = {m}, {first_wrong('outputs', wrong, y, expected) or 'it wrote outside its output'}"
     return None
 
 

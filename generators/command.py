@@ -148,7 +148,7 @@ def _report(outcomes: Iterator[tuple[Case, str | None]], repeat: list[str]) -> b
 
 
 def _choose_target(args: argparse.Namespace) -> int | None:
-    """Settles `args.arch`, `args.host` and `args.emulate`, and gives the driver's version if the GPU is to be used."""
+    """Settles `args.arch`, `.host` and `.emulate`, and gives the driver's version if the GPU is used."""
     gpu = None
     if args.check and not args.emulate:
         from generators.check import local_gpu

@@ -31,7 +31,7 @@ class Trial:
     """Operands are drawn on `dice.device` and used on `device`, so that two devices can share them."""
 
     def __init__(self, spec: Spec, most_tokens: int, dice: Dice, device: torch.device) -> None:
-        problem = self._problem = spec.problem
+        problem = self.problem = spec.problem
         self._spec, self._device = spec, device
         self._plain = random_weights(dice, problem)
         shared = {
@@ -45,14 +45,14 @@ class Trial:
         self._arguments = self._on_device()
 
     def _quantize(self, dice: Dice) -> Activation:
-        problem, m = self._problem, len(self._floats)
+        problem, m = self.problem, len(self._floats)
         if not problem.expands:
             return reference.quantize_activation(self._floats, self._plain)
         codes = dice.integers(0, 256, m, problem.activations.width(problem.k), dtype=torch.uint8)
         return Activation(codes, dice.near_one(m), problem.format, self._floats.dtype)
 
     def _on_device(self) -> arguments.Weights:
-        problem, weights = self._problem, self._problem.weights
+        problem, weights = self.problem, self.problem.weights
         packed = [*map(packing.pack, self._plains)]
         whole = stacked(weights, packed) if problem.experts else packed[0]
         tensors = {name: tensor.to(self._device) for name, tensor in whole.items()}
@@ -73,13 +73,13 @@ class Trial:
 
     def expected(self, m: int, turn: int) -> torch.Tensor:
         """float32, with NaN in the rows that must not be written."""
-        return self._written(self._problem.epilogue.reference(self._biased(m, turn)), turn)
+        return self._written(self.problem.epilogue.reference(self._biased(m, turn)), turn)
 
     def slack(self, m: int, turn: int, stray: torch.Tensor) -> torch.Tensor:
         """How far each output can move if each product strays this far."""
-        epilogue, biased = self._problem.epilogue, self._biased(m, turn)
+        epilogue, biased = self.problem.epilogue, self._biased(m, turn)
         corners = product((-stray, stray), repeat=epilogue.parts)
-        moves = (torch.stack(corner).repeat_interleave(self._problem.out_n) for corner in corners)
+        moves = (torch.stack(corner).repeat_interleave(self.problem.out_n) for corner in corners)
         moved = torch.stack([epilogue.reference(biased + move) for move in moves])
         return self._written((moved - epilogue.reference(biased)).abs().amax(0).clamp(min=_FLUSHED), turn)
 
@@ -90,9 +90,9 @@ class Trial:
     def _written(self, values: torch.Tensor, turn: int) -> torch.Tensor:
         """From the values through every expert, those through each token's own."""
         m = values.shape[1]
-        if not self._problem.experts:
+        if not self.problem.experts:
             return values[0]
-        owners = routed(self._problem, m, turn)[1].to(values.device)
+        owners = routed(self.problem, m, turn)[1].to(values.device)
         own = values[owners, torch.arange(m, device=values.device)]
         return own.masked_fill(owners[:, None] < 0, torch.nan)
 
@@ -107,7 +107,7 @@ class Trial:
 
     def run(self, gpu: Gpu, m: int, turn: int) -> Guarded:
         """The first `m` tokens. `turn` varies all that is not compiled in: bias, strides and scale layout."""
-        problem, device, gaps = self._problem, self._device, turn % 2 == 1
+        problem, device, gaps = self.problem, self._device, turn % 2 == 1
         out = Guarded(
             m, problem.out_n, TORCH_TYPES[problem.out_dtype], device, gaps, spare_rows=self._spec.tokens
         )

@@ -54,7 +54,7 @@ def _standing_in(card: Card, arch: str) -> Card:
 
 @contextmanager
 def standing_in(arch: str) -> Iterator[Gpu]:
-    """For sweeps and benchmarks: the current GPU, if it is a Hopper, picks and runs another target's kernels."""
+    """For sweeps and benchmarks: the current GPU, a Hopper, picks and runs another target's kernels."""
     device, arch = checked_device("cuda"), checked_arch(arch)
     card = CARDS[device]
     if card is None or card.arch not in (HOPPER, arch):

@@ -42,9 +42,7 @@ def int8_layer(bits, symmetric):
 def test_a_wide_tile_rounds_each_weight_within_its_bound_and_without_bias(device, bits, symmetric):
     codes, scales, zeros = int8_layer(bits, symmetric)
     w = Weight.from_codes(f"w{bits}a8", codes, scales, zeros, group_size=64, symmetric=symmetric)
-    values = (
-        codes - (0 if symmetric else zeros.repeat_interleave(64, 1))
-    ) * scales.float().repeat_interleave(64, 1)
+    values = (codes - (0 if symmetric else zeros.repeat_interleave(64, 1))) * scales.float().repeat_interleave(64, 1)
     assert w.format.scale_bits == 16 and torch.equal(w.dequantize(), values)
     middle = 1 << bits - 1
     reaches = middle if symmetric else torch.maximum(middle + zeros, middle - 1 - zeros)
@@ -76,9 +74,7 @@ def test_scales_outside_the_bound_take_the_exact_path_or_are_refused(scheme, sca
     w = Weight.from_codes(scheme, codes, scales, group_size=128)
     assert w.format == Format(scheme, group_size=128, scale_bits=32)
     assert torch.equal(w.dequantize(), codes * scales.repeat_interleave(128, 1))
-    assert all(
-        spec.accumulator == "float" for spec in space.candidates(Problem(w.format, N, K, HOPPER), 4096)
-    )
+    assert all(spec.accumulator == "float" for spec in space.candidates(Problem(w.format, N, K, HOPPER), 4096))
     with pytest.raises(kgen.KgenError, match=cause):
         Weight.from_codes(scheme, codes, scales, group_size=128, scale_bits=16)
     inside = Weight.from_codes(scheme, codes, torch.ones(N, 2), group_size=128)
@@ -94,8 +90,7 @@ def test_a_group_of_zeros_may_have_any_small_scale():
 
 
 @pytest.mark.parametrize(
-    "format",
-    [Format("w4a8", group_size=64), Format("w2a8", group_size=64), Format("mxfp4", activations="fp8")],
+    "format", [Format("w4a8", group_size=64), Format("w2a8", group_size=64), Format("mxfp4", activations="fp8")]
 )
 def test_the_quantizer_stays_within_the_bound(format):
     floats = normal(N, K)

@@ -15,6 +15,7 @@ from kgen import prebuild
 from kgen.errors import CompileError, DeviceError
 from kgen.jit import cache, entry, nvrtc
 from kgen.jit.driver import Card
+from kgen.jit.program import arch_for
 from tests.layers import assert_matches_reference, normal, random_weight
 from tests.mock_driver import STRICT, mocked
 from tests.sandbox import TINY, empty_cache, needs_both_compilers, python, tiny
@@ -109,11 +110,33 @@ def test_driver_failures_name_the_kernel_and_restore_the_thread():
     assert (mock.thread.contexts, mock.thread.capture_mode) == ([], STRICT)
 
 
-def test_a_card_gets_the_architecture_that_it_can_run():
-    with mocked(capabilities=[(8, 7), (10, 3), (12, 1), (7, 5)]):
-        assert [Card(index, lambda: 0).arch for index in range(3)] == ["sm_86", "sm_100", "sm_120"]
-        with pytest.raises(DeviceError, match=r"compute capability 7\.5"):
-            Card(3, lambda: 0)
+@pytest.mark.parametrize(
+    ("capability", "arch"),
+    [((8, 7), "sm_87"), ((10, 3), "sm_103"), ((12, 1), "sm_121"), ((8, 8), "sm_86"), ((12, 2), "sm_121")],
+)
+def test_a_card_gets_the_nearest_target_that_runs_on_it(capability, arch):
+    with mocked(capabilities=[capability]):
+        assert Card(0, lambda: 0).arch == arch
+
+
+@pytest.mark.parametrize(
+    ("capability", "reason"),
+    [((7, 5), "cp.async"), ((10, 1), "Tegra"), ((11, 0), "later kgen"), ((13, 0), "later kgen")],
+)
+def test_a_card_that_no_target_runs_on_is_told_why(capability, reason):
+    with pytest.raises(
+        DeviceError, match=rf"compute capability {capability[0]}\.{capability[1]}: .*{reason}"
+    ):
+        arch_for(*capability)
+
+
+def test_standing_in_for_an_older_card_takes_its_shared_memory_and_no_pdl():
+    with mocked() as mock:
+        gpu = Card(0, lambda: 0, "sm_89").current()
+        gpu.load(tiny(arch=gpu.arch))(1, 1, WORD)
+    (launch,) = mock.launches
+    assert (gpu.arch, launch.dependent, launch.function.carveout) == ("sm_89", False, 43)
+    assert launch.function.cubin == cache.cubin(tiny(), gpu.driver_version)
 
 
 @needs_both_compilers

@@ -23,6 +23,14 @@ def test_the_output_is_a_cubin_for_the_architecture(arch):
     assert (compiled.registers > 0, compiled.spill_bytes, compiled.stack_bytes) == (True, 0, 0)
 
 
+@pytest.mark.parametrize(("arch", "older"), [("sm_103", "sm_100"), ("sm_121", "sm_120")])
+def test_an_nvrtc_that_lacks_a_target_builds_one_that_runs_there(arch, older, monkeypatch):
+    library, _ = nvrtc._loaded(None)
+    monkeypatch.setattr(nvrtc, "_loaded", lambda _: (library, (12, 8)))
+    monkeypatch.setenv("CUDA_CACHE_DISABLE", "1")
+    assert f"for '{older}'" in nvrtc.compile_program(tiny(arch=arch)).log
+
+
 def test_spills_are_reported():
     source = """
     extern "C" __global__ void __launch_bounds__(1024, 2) crowded(volatile float* x) {

@@ -159,7 +159,7 @@ class Spec:
     # Its cost.
 
     def counts_on(self, card: CardFacts, m: int) -> tuple[Counts, Counts] | None:
-        """All of its terms, from a card's facts. None if it shares those of select/cost.py, which are Hopper's."""
+        """All of its terms, from a card's facts. None if it adds to those of select/cost.py."""
         return None
 
     def count(self, work: Work, resources: Counts, steps: Counts) -> None:
