@@ -78,7 +78,7 @@ class Spec:
         tiling = (f"{initials[name]}{int(value)}" for name, value in self.options.items())
         return "_".join(["kgen", self.problem.label, self.mainloop, *tiling])
 
-    # How it applies the weights' scales.
+    # How it takes the weights and applies their scales.
 
     @property
     def rounds_weights(self) -> bool:
@@ -102,6 +102,11 @@ class Spec:
     @property
     def accumulator(self) -> str:
         return self.problem.mma_result if self.rounds_weights else self.problem.accumulator
+
+    @property
+    def relays_weights(self) -> bool:
+        """Whether it stages what the format's loader fetches, as the `segments` of a row-major weight."""
+        return False
 
     # Its candidates.
 

@@ -26,16 +26,21 @@ _MOST_SPLIT = 16
 _PIECES = (1, 2, 4, 8)
 # Tokens and channels of a tile, and its warps along M, N and K.
 _TILES = (
+    (64, 64, 1, 2, 1),
     (64, 64, 1, 2, 2),
     (64, 128, 1, 4, 1),
     (64, 128, 1, 4, 2),
     (64, 192, 1, 4, 2),
-    (64, 256, 1, 8, 1),
-    (128, 128, 2, 4, 1),
+    (64, 256, 1, 4, 2),
+    (64, 256, 1, 8, 2),
     (128, 128, 1, 4, 2),
+    (128, 128, 2, 2, 2),
+    (128, 128, 2, 4, 1),
+    (128, 192, 2, 4, 1),
     (128, 256, 1, 8, 1),
     (128, 256, 2, 4, 1),
 )
+_PLAINEST = (*_TILES[0], 1)  # if it does not fit, none will
 
 
 @dataclass(frozen=True)
@@ -117,15 +122,15 @@ class MultistageSpec(Spec):
         return super().promotes and not self.scales_operands
 
     @property
-    def copies_weights(self) -> bool:
-        return self.problem.weights_aligned and self.problem.weights.loader == WeightFormat.loader
+    def relays_weights(self) -> bool:
+        return not self.problem.weights_aligned or self.problem.weights.loader != WeightFormat.loader
 
     # Its ring.
 
     @property
     def weight_fields(self) -> int:
         weights = self.problem.weights
-        return weights.fields if weights.decodes else self.fields
+        return weights.fields if weights.decodes or self.relays_weights else self.fields
 
     def _weight_stages(self, stages: int) -> int:
         return 1 + ceil_div((stages - 1) * self.fields, self.weight_fields)
@@ -151,6 +156,12 @@ class MultistageSpec(Spec):
         return next((count for count in range(_MOST_STAGES, 2, -1) if self._shared_bytes(count) <= room), 2)
 
     @property
+    def shares(self) -> int:
+        """The steps over which a stage's copies start. Two stages leave no slack for late ones."""
+        steps = 2 * self.fields // self.warps_k
+        return steps if self.stages > 2 else ceil_div(steps, 2)
+
+    @property
     def weight_stages(self) -> int:
         return self._weight_stages(self.stages)
 
@@ -161,7 +172,12 @@ class MultistageSpec(Spec):
     @property
     def registers(self) -> int:
         """What a thread needs so as not to spill, with a margin."""
-        return 4 * self.row_tiles * self.octets * (1 + self.promotes) + 56
+        problem, weights = self.problem, self.problem.weights
+        accumulators = 4 * self.row_tiles * self.octets * (1 + self.promotes)
+        words = 2 * weights.block_bytes // SEGMENT_BYTES * weights.decodes
+        operands = 4 * self.row_tiles + self.octets * (2 + words + weights.group_bytes // 2)
+        relayed = ceil_div(4 * self.channels, self.threads) * (weights.block_bytes // 16 + 4) * self.relays_weights
+        return 24 + accumulators + operands + relayed
 
     def fault(self) -> str | None:
         problem, weights = self.problem, self.problem.weights
@@ -175,6 +191,8 @@ class MultistageSpec(Spec):
             return "a stage must be a power of two of fields, and divide a block"
         if self.pieces > min(problem.blocks, _MOST_SPLIT):
             return f"split-K takes up to {_MOST_SPLIT} blocks, with some of K for each"
+        if self.promotes and problem.group_k * problem.activations.operand_bytes <= 32 * self.warps_k:
+            return "a promoted group must give each warp two steps"
         if weights.grouped and weights.group_bytes % 4:
             return "it copies groups in whole words"
         most_registers = min(255, SM_REGISTERS // (self.threads * self.resident) // 8 * 8)
@@ -188,7 +206,7 @@ class MultistageSpec(Spec):
     def serves(cls, problem: Problem) -> bool:
         if WgmmaRsSpec.serves(problem) or WgmmaSsSpec.serves(problem):
             return False
-        return cls(problem, *_TILES[0], fields=1).fault() is None
+        return cls(problem, *_PLAINEST).fault() is None
 
     @classmethod
     def candidates(cls, problem: Problem, m: int, alone: bool) -> Iterator[Spec]:

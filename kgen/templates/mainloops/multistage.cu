@@ -18,9 +18,8 @@ constexpr int WARPS_K = {{ spec.warps_k }};
 constexpr bool SPLITS = {{ spec.pieces > 1 }};
 constexpr int STAGE_FIELDS = {{ spec.fields }};
 constexpr int STAGES = {{ spec.stages }};
-constexpr int WEIGHT_FIELDS = {{ spec.weight_fields }};  // a stage of weights: a whole block, if they need decoding
+constexpr int WEIGHT_FIELDS = {{ spec.weight_fields }};  // a stage of weights: a whole block, unless they are operands already
 constexpr int WEIGHT_STAGES = {{ spec.weight_stages }};
-constexpr bool GROUPS_STAGED = {{ weights.grouped }};  // they travel with the weights
 constexpr bool PROMOTES = {{ spec.promotes }};  // or else any group's scale goes into the decoded weights
 
 constexpr int ROW_TILES = TOKENS / WARPS_M / 16;  // a warp's tokens, in sixteens
@@ -36,6 +35,12 @@ DEVICE u32 woven(u32 octet, u32 column) {
   return octet / WEAVE * 8 * WEAVE + column / 2 * 2 * WEAVE + octet % WEAVE * 2 + column % 2;
 }
 
+// The group of a field, in a block that exists. Only padding past K needs the clamp.
+DEVICE u32 group_within(u32 block, u32 field) {
+  if (K % BLOCK_K || GROUP_K > BLOCK_K) return group_at(block, field * FIELD_K);
+  return block * (FIELDS / RUN_FIELDS) + field / RUN_FIELDS;
+}
+
 // Where a warp works within the block's tile.
 struct Warp {
   u32 token, channel, k;
@@ -49,7 +54,7 @@ using Accumulators = RowTile[ROW_TILES];
 
 {% include "mainloops/multistage/panel.cuh" %}
 
-{% if not spec.copies_weights %}
+{% if spec.relays_weights %}
 {% include weights.loader | string %}
 
 {% endif %}
@@ -149,12 +154,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.resident }})
 
   const Weights w = weights_of(p, tile.expert);
   const int first_block = piece.number * BLOCKS / piece.count, end_block = (piece.number + 1) * BLOCKS / piece.count;
-  Producer producer(p, w, s.ring, tile, end_block);
-  producer.start(first_block);
+  Producer producer(p, w, tile, first_block, end_block);
+  producer.start(s.ring);
   if (piece.count == 1) PendingFactors(p, tile).publish(s.factors);
 
   Accumulators acc = {};
-  Consumer(p, w, s.ring, tile, warp).run(acc, producer, first_block, end_block);
+  Consumer(p, w, s.ring, tile, warp).run(acc, producer);
   if (WARPS_K > 1) add_halves(s, acc, warp);
   if (warp.k > 0) return;
 

@@ -14,37 +14,42 @@ struct Consumer {
 
   const Params& p;
   const Weights& w;
-  Ring& ring;
   const Tile tile;
   const Warp warp;
   const Decoder decode;
   const u32 lane = threadIdx.x % 32;
-  Cursor at;
+  Cursor<TokenPanel, STAGES> tokens;
+  Cursor<WeightStage, WEIGHT_STAGES> weights;
   u32 words[OCTETS][2][SEGMENTS];
   Group groups[OCTETS] = {};
 
   DEVICE Consumer(const Params& p, const Weights& w, Ring& ring, Tile tile, Warp warp)
-      : p(p), w(w), ring(ring), tile(tile), warp(warp), decode(w) {}
+      : p(p), w(w), tile(tile), warp(warp), decode(w), tokens{ring.tokens}, weights{ring.weights} {}
 
-  DEVICE Group group_of(int block, int field, int octet, u32 column) const {
+  DEVICE Group group_of(int block, int field, u32 octet, u32 column) const {
     const u32 row = octet / OUT_OCTETS * OUT_CHANNELS + woven(octet % OUT_OCTETS, 0) + (warp.channel + woven(0, column));
-    if (GROUPS_STAGED) return ring.groups[at.weights][field % WEIGHT_FIELDS / RUN_FIELDS][row];
-    return fetch_group(w, weight_row(tile.channel, row), group_at(block, field * FIELD_K));
+{% if weights.grouped %}
+    return weights.read().groups[field % WEIGHT_FIELDS / RUN_FIELDS][row];
+{% else %}
+    return fetch_group(w, weight_row(tile.channel, row), group_within(block, field));
+{% endif %}
   }
 
   // Moves on to this step, and keeps the producer STAGES - 1 stages ahead of it.
-  DEVICE void enter(Producer& producer, int block, Step step) {
+  DEVICE void enter(Producer& producer, Step step) {
     if (step.number % STAGE_STEPS == 0) {
       ptx::wait_for_copies<STAGES - 2>();
       ptx::sync_block();  // this stage has landed, and every warp has read all of the one that is refilled next
-      at.advance(step.field);
+      tokens.advance();
+      if (step.field % WEIGHT_FIELDS == 0) weights.advance();
     }
     if (step.field % Step::SPAN == 0) load_words(step);
     if (GROUP_K && step.number % Step::PER_RUN == 0) {
 #pragma unroll
-      for (int octet = 0; octet < OCTETS; ++octet) groups[octet] = group_of(block, step.field, octet, lane / 4);
+      for (int octet = 0; octet < OCTETS; ++octet) groups[octet] = group_of(producer.block, step.field, octet, lane / 4);
     }
-    producer.produce(block, step.number / STAGE_STEPS + STAGES - 1, step.number % STAGE_STEPS);
+    producer.produce(tokens.refilled(), weights.refilled(), step.number / STAGE_STEPS + STAGES - 1, step.number % STAGE_STEPS);
+    producer.relay(weights.next(), 1, step.number == 0, step.number == Step::PER_BLOCK - 1);
   }
 
   // Two octets at a time. ptxas drops the loads of segments that the span's fields do not use.
@@ -54,7 +59,7 @@ struct Consumer {
     for (int octet = 0; octet < OCTETS; octet += 2)
 #pragma unroll
       for (int s = 0; s < SEGMENTS; ++s) {
-        WeightPanel& panel = ring.weights[at.weights][octet / OUT_OCTETS];
+        WeightPanel& panel = weights.read().parts[octet / OUT_OCTETS];
         u32 loaded[4];
         ptx::load_matrices(loaded, panel.at(woven(octet % OUT_OCTETS, 0), row + woven(lane / 16, 0),
                                             s % WEIGHT_SEGMENTS * 64 + 32 * step.half, lane_byte));
@@ -74,70 +79,87 @@ struct Consumer {
 
   DEVICE void load_tokens(u32 (&a)[4], int row_tile, Step step) const {
     const u32 byte = step.field % STAGE_FIELDS * 64 + 32 * step.half, lane_byte = 32 * warp.k + lane / 16 * 16;
-    ptx::load_matrices(a, ring.tokens[at.tokens].at(16 * row_tile, warp.token + lane % 16, byte, lane_byte));
+    ptx::load_matrices(a, tokens.read().at(16 * row_tile, warp.token + lane % 16, byte, lane_byte));
   }
 
-  // A run's MMA results, and the scales of a lane's share of them. Those are read before their stage is refilled.
+  // A run's MMA results, and their scales, which are read before their stage is refilled. Each lane fetches those
+  // of one row and one token in 32, and shuffles deal them out once they are needed.
   struct Run {
+    static constexpr int ROW_PASSES = ceil_div(OCTETS, 4), TOKEN_PASSES = ceil_div(ROW_TILES, 2);
     Results results;
-    Group groups[OCTETS][2];
-    u32 token_words[ROW_TILES][2];
+    Group groups[ROW_PASSES];
+    u32 token_words[TOKEN_PASSES], group;
   };
+  using RowScales = float[OCTETS][2];
 
   DEVICE void start_run(Run& run, int block, int field) const {
-    u32 own = lane;
-    if (!GROUPS_STAGED || TOKENS_GROUPED) ptx::pin(own);  // or every scale's address would be held in registers
     run = {};
+    run.group = group_within(block, field);
 #pragma unroll
-    for (int i = 0; i < 2 * OCTETS; ++i) run.groups[i / 2][i % 2] = group_of(block, field, i / 2, own % 4 * 2 + i % 2);
+    for (int i = 0; i < Run::ROW_PASSES; ++i)
+      run.groups[i] = group_of(block, field, smaller(4 * i + lane / 8, OCTETS - 1), lane % 8);
 #pragma unroll
-    for (int i = 0; i < 2 * ROW_TILES * TOKENS_GROUPED; ++i) {
-      const int token = smaller(tile.token + warp.token + 8 * i + own / 4, tile.end - 1);
-      run.token_words[i / 2][i % 2] = *p.token_scales.group_word(token, group_at(block, field * FIELD_K));
+    for (int i = 0; i < Run::TOKEN_PASSES * TOKENS_GROUPED; ++i)
+      run.token_words[i] = *p.token_scales.group_word(smaller(tile.token + warp.token + 32 * i + lane, tile.end - 1), run.group);
+  }
+
+  static DEVICE float from_lane(float value, int lane) { return ptx::as_float(ptx::shuffle(ptx::as_bits(value), lane)); }
+
+  DEVICE void deal_scales(RowScales& scales, const Run& run) const {
+#pragma unroll
+    for (int i = 0; i < 2 * OCTETS; ++i)
+      scales[i / 2][i % 2] = from_lane(group_scale(w, run.groups[i / 8], run.group), i / 2 % 4 * 8 + lane % 4 * 2 + i % 2);
+  }
+
+  DEVICE void promote(RowTile& acc, const Run& run, const RowScales& scales, int row_tile) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float token = 1.f;
+      if (TOKENS_GROUPED)
+        token = from_lane(p.token_scales.group_value(run.token_words[row_tile / 2], run.group), row_tile % 2 * 16 + 8 * half + lane / 4);
+#pragma unroll
+      for (int i = 0; i < 2 * OCTETS; ++i) {
+        const int octet = i / 2, at = 2 * half + i % 2;
+        acc[octet][at] = fmaf(float(run.results[row_tile][octet][at]), scales[octet][i % 2] * token, acc[octet][at]);
+      }
     }
   }
 
-  DEVICE void promote(RowTile& acc, const Run& run, int row_tile, int group) const {
+  DEVICE void multiply(Accumulators& acc, Run& run, int row_tile, const u32 (&a)[4], const Operands& b) const {
 #pragma unroll
     for (int octet = 0; octet < OCTETS; ++octet)
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        float scale = group_scale(w, run.groups[octet][i % 2], group);
-        if (TOKENS_GROUPED) scale *= p.token_scales.group_value(run.token_words[row_tile][i / 2], group);
-        acc[octet][i] = fmaf(float(run.results[row_tile][octet][i]), scale, acc[octet][i]);
-      }
+      ptx::mma<Operand>({{ "run.results" if spec.promotes else "acc" }}[row_tile][octet], a, b[octet][0], b[octet][1]);
   }
 
-  // The last step loads one more from a stage that was never filled, and nothing uses it.
-  DEVICE void run(Accumulators& acc, Producer& producer, int first_block, int end_block) {
-    u32 a[ROW_TILES][4];
-    Operands b[2];
-    enter(producer, first_block, 0);
-    decode_words(b[0], 0);
-#pragma unroll
-    for (int row_tile = 0; row_tile < ROW_TILES; ++row_tile) load_tokens(a[row_tile], row_tile, 0);
-
+  // The MMAs lag a step behind, so the first ones multiply zeros, and the last come after the loop.
+  DEVICE void run(Accumulators& acc, Producer& producer) {
+    static_assert(!PROMOTES || Step::PER_RUN > 1, "a run must start within the block that holds its scales");
+    u32 a[ROW_TILES][4] = {};
+    Operands b = {};
+    Run run = {};
+    RowScales scales;
 #pragma unroll 1
-    for (int block = first_block; block < end_block; ++block) {
-      Run run;
+    do {
 #pragma unroll
       for (int number = 0; number < Step::PER_BLOCK; ++number) {
-        const Step step = number, next = (number + 1) % Step::PER_BLOCK;
-        if (PROMOTES && number % Step::PER_RUN == 0) start_run(run, block, step.field);
-        enter(producer, block + (next.number == 0), next);
+        if (PROMOTES && number % Step::PER_RUN == 1) start_run(run, producer.block, Step(number - 1).field);
+        enter(producer, number);
+        if (PROMOTES && number % Step::PER_RUN == 0) deal_scales(scales, run);
 #pragma unroll
         for (int row_tile = 0; row_tile < ROW_TILES; ++row_tile) {
-#pragma unroll
-          for (int octet = 0; octet < OCTETS; ++octet) {
-            const u32 (&weights)[2] = b[number % 2][octet];
-            ptx::mma<Operand>({{ "run.results" if spec.promotes else "acc" }}[row_tile][octet], a[row_tile], weights[0], weights[1]);
-          }
-          load_tokens(a[row_tile], row_tile, next);
-          if (PROMOTES && next.number % Step::PER_RUN == 0)
-            promote(acc[row_tile], run, row_tile, group_at(block, step.field * FIELD_K));
+          multiply(acc, run, row_tile, a[row_tile], b);
+          load_tokens(a[row_tile], row_tile, number);
+          if (PROMOTES && number % Step::PER_RUN == 0) promote(acc[row_tile], run, scales, row_tile);
         }
-        decode_words(b[next.number % 2], next);
+        decode_words(b, number);
       }
+      producer.next_block();
+    } while (producer.blocks_left > 0);
+    if (PROMOTES) deal_scales(scales, run);
+#pragma unroll
+    for (int row_tile = 0; row_tile < ROW_TILES; ++row_tile) {
+      multiply(acc, run, row_tile, a[row_tile], b);
+      if (PROMOTES) promote(acc[row_tile], run, scales, row_tile);
     }
   }
 };

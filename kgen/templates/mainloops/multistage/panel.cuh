@@ -13,16 +13,16 @@ template <int ROWS, int ROW_SEGMENTS, int GAP> struct alignas(128) Panel {
 
   // The block fills it in COPIES passes of a chunk for each thread.
   static constexpr u32 PASS_ROWS = THREADS * 16 / WIDTH, PASSES = ceil_div(ROWS, PASS_ROWS), COPIES = PLANES * PASSES;
-  static DEVICE u32 own_row() { return threadIdx.x / (WIDTH / 16); }
+  static DEVICE u32 own_row() { return threadIdx.x % THREADS / (WIDTH / 16); }  // tells the compiler its range
   static DEVICE u32 own_byte() { return threadIdx.x % (WIDTH / 16) * 16; }
 
-  // `own` is this thread's first chunk of a matrix, and the panel starts `offset` bytes along its rows.
+  // `own` is this thread's first chunk, of a panel that starts `offset` bytes along a matrix's rows.
   // Zeros follow a row's end. Rows from `rows` on stay as they are, since their results are never stored.
   template <int ROW_BYTES, bool WHOLE_BLOCKS>
   DEVICE void copy(int number, bool wanted, const u8* own, i64 pitch, int offset, int rows) {
     constexpr int WHOLE_CHUNKS = ROW_BYTES / 16 * 16;
     const int first = number % PASSES * PASS_ROWS, byte = number / PASSES * WIDTH, column = offset + byte + own_byte();
-    const u8* from = own + offset + first * pitch + byte;
+    const u8* from = own + first * pitch + byte;
     u8* to = at(first, own_row(), byte, own_byte());
     wanted &= int(own_row()) < rows - first;
     if (WHOLE_CHUNKS < ROW_BYTES && column == WHOLE_CHUNKS) {  // a short last chunk, which no copy may read past
