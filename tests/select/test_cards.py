@@ -57,8 +57,11 @@ def test_prefill_picks_a_tall_tile_that_fits(arch):
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_every_format_layout_schedule_and_epilogue_has_a_tall_tile_in_99_kb(scheme):
-    for problem in sweep.problems(scheme, "sm_89", [(4096, 4096)]):
+@pytest.mark.parametrize(
+    "arch", ["sm_89", "sm_100"]
+)  # the least shared memory, and the fewest spare registers
+def test_every_format_layout_schedule_and_epilogue_has_a_tall_tile(arch, scheme):
+    for problem in sweep.problems(scheme, arch, [(4096, 4096)]):
         if (problem.dtype, problem.out_dtype) == ("bf16", "f32") and problem.schedule != "choices":
             specs = space.candidates(problem, 1 << 16)
             assert specs and {spec.mainloop for spec in specs} == {"multistage"}, problem

@@ -18,6 +18,7 @@ from kgen.kernels.problem import Problem
 
 SM_REGISTERS = 1 << 16
 RESERVED_SHARED_BYTES = 1024  # what the driver keeps of each block's shared memory
+HUNGRY_TARGETS = ("sm_100", "sm_103")  # for which ptxas takes more registers
 MOST_PROMOTED = 64  # tokens: up to here, promoting takes fewer instructions than scaling in the decoder
 
 _LATE_TRIGGER_BYTES = 32 << 10  # a block that reads fewer is done sooner than a late one could start

@@ -11,7 +11,7 @@ from kgen.common.forks import cached_property
 from kgen.common.sizes import FLOAT_BYTES, ceil_div, round_up
 from kgen.formats.weights.lanes import SEGMENT_BYTES
 from kgen.jit.program import HOPPER, SHARED_BYTES
-from kgen.kernels.mainloops.base import RESERVED_SHARED_BYTES, SM_REGISTERS, Spec, edges
+from kgen.kernels.mainloops.base import HUNGRY_TARGETS, RESERVED_SHARED_BYTES, SM_REGISTERS, Spec, edges
 from kgen.kernels.mainloops.order import ALTERNATE, HALVES, INTEGERS, ROWS_THAT_FILL_MMA, Order, slices_of
 from kgen.kernels.mainloops.wgmma_rs import WgmmaRsSpec
 from kgen.kernels.mainloops.wgmma_ss import WgmmaSsSpec
@@ -21,7 +21,6 @@ from kgen.kernels.routing import busiest, most_token_tiles
 
 BY_BLOCK, BY_WARP = 1, 2  # values of `fused`
 _MOST_REGISTERS = 248
-_HUNGRY_TARGETS = ("sm_100", "sm_103")  # whose ptxas takes more registers
 _CARVEOUT = 99 << 10  # one for all that fit it, since kernels overlap on an SM only if they ask for the same
 _FEW_TOKEN_WARPS = ((1, 4), (1, 8), (1, 16), (2, 2), (2, 4), (2, 8), (3, 4), (4, 2), (4, 4), (7, 2))  # N by K
 _MANY_TOKEN_WARPS = ((4, 1), (4, 2), (8, 1))
@@ -152,7 +151,7 @@ class MmaSpec(Spec):
         base = 24 + 10 * (problem.weights.bits < 4) + 20 * (problem.k % 128 != 0)  # the last for tail guards
         base += 12 * bool(problem.experts)  # an expert's addresses are not constants
         base += 4 * (problem.epilogue.parts - 1)  # a further scale and bias
-        if self.arch in _HUNGRY_TARGETS and problem.operand == "e4m3":  # ptxas widens the operands to 16 bits
+        if self.arch in HUNGRY_TARGETS and problem.operand == "e4m3":  # ptxas widens the operands to 16 bits
             working += 8 * self.row_tiles
         working += 8 * (problem.tokens_grouped and octets > 2)  # the tokens' scales
         if not (problem.weights.decodes or problem.group_k) and octets > 2:  # ptxas then reads far ahead
@@ -160,7 +159,7 @@ class MmaSpec(Spec):
         if not self.staged:
             ring += 8 + (4 * self.depth + 10) * octets if problem.last_prologue else 14 * octets
         if problem.weights.fields > 8:  # its many scales to a block are all unpacked at once
-            ring += 2 * self.row_tiles * runs + 8 * (self.arch in _HUNGRY_TARGETS)
+            ring += 2 * self.row_tiles * runs + 8 * (self.arch in HUNGRY_TARGETS)
         short = problem.blocks <= 2 * self.warps_k  # with hardly a loop, ptxas overlaps the blocks further
         if short and (problem.group_k or (problem.weights.borrowed and octets > 2)):
             working += 4 * octets

@@ -14,7 +14,7 @@ from kgen.formats import WeightFormat
 from kgen.formats.weights.lanes import SEGMENT_BYTES
 from kgen.jit.structs import Field, Struct
 from kgen.kernels.cards import CardFacts
-from kgen.kernels.mainloops.base import MOST_PROMOTED, SM_REGISTERS, Passes, Spec, edges
+from kgen.kernels.mainloops.base import HUNGRY_TARGETS, MOST_PROMOTED, SM_REGISTERS, Passes, Spec, edges
 from kgen.kernels.mainloops.wgmma_rs import WgmmaRsSpec
 from kgen.kernels.mainloops.wgmma_ss import WgmmaSsSpec
 from kgen.kernels.mainloops.work import Counts
@@ -26,13 +26,12 @@ _MOST_SPLIT = 16
 _PIECES = (1, 2, 4, 8)
 # Tokens and channels of a tile, and its warps along M, N and K.
 _TILES = (
-    (64, 64, 1, 2, 1),
     (64, 64, 1, 2, 2),
     (64, 128, 1, 4, 1),
     (64, 128, 1, 4, 2),
+    (64, 128, 2, 4, 1),
     (64, 192, 1, 4, 2),
     (64, 256, 1, 4, 2),
-    (64, 256, 1, 8, 2),
     (128, 128, 1, 4, 2),
     (128, 128, 2, 2, 2),
     (128, 128, 2, 4, 1),
@@ -40,7 +39,6 @@ _TILES = (
     (128, 256, 1, 8, 1),
     (128, 256, 2, 4, 1),
 )
-_PLAINEST = (*_TILES[0], 1)  # if it does not fit, none will
 
 
 @dataclass(frozen=True)
@@ -176,8 +174,13 @@ class MultistageSpec(Spec):
         accumulators = 4 * self.row_tiles * self.octets * (1 + self.promotes)
         words = 2 * weights.block_bytes // SEGMENT_BYTES * weights.decodes
         operands = 4 * self.row_tiles + self.octets * (2 + words + weights.group_bytes // 2)
-        relayed = ceil_div(4 * self.channels, self.threads) * (weights.block_bytes // 16 + 4) * self.relays_weights
-        return 24 + accumulators + operands + relayed
+        relayed = (
+            ceil_div(4 * self.channels, self.threads) * (weights.block_bytes // 16 + 4) * self.relays_weights
+        )
+        margin = 56 + 8 * (weights.fields > 4 or words > 2)  # ptxas decodes further ahead
+        margin += 56 * (not problem.weights_aligned)  # a register for each byte in flight
+        margin += 48 * (self.arch in HUNGRY_TARGETS and problem.operand == "e4m3")  # widened to 16 bits
+        return accumulators + operands + relayed + margin
 
     def fault(self) -> str | None:
         problem, weights = self.problem, self.problem.weights
@@ -206,7 +209,7 @@ class MultistageSpec(Spec):
     def serves(cls, problem: Problem) -> bool:
         if WgmmaRsSpec.serves(problem) or WgmmaSsSpec.serves(problem):
             return False
-        return cls(problem, *_PLAINEST).fault() is None
+        return any(cls(problem, *tile, fields=1).fault() is None for tile in _TILES)
 
     @classmethod
     def candidates(cls, problem: Problem, m: int, alone: bool) -> Iterator[Spec]:

@@ -90,7 +90,6 @@ struct Consumer {
     Group groups[ROW_PASSES];
     u32 token_words[TOKEN_PASSES], group;
   };
-  using RowScales = float[OCTETS][2];
 
   DEVICE void start_run(Run& run, int block, int field) const {
     run = {};
@@ -105,24 +104,29 @@ struct Consumer {
 
   static DEVICE float from_lane(float value, int lane) { return ptx::as_float(ptx::shuffle(ptx::as_bits(value), lane)); }
 
-  DEVICE void deal_scales(RowScales& scales, const Run& run) const {
+  // The outer loop runs once. Without it ptxas starts the next runs first, and spills their results.
+  DEVICE void promote(Accumulators& acc, const Run& run) const {
+    float scales[2 * OCTETS], token_scales[2 * ROW_TILES];
 #pragma unroll
     for (int i = 0; i < 2 * OCTETS; ++i)
-      scales[i / 2][i % 2] = from_lane(group_scale(w, run.groups[i / 8], run.group), i / 2 % 4 * 8 + lane % 4 * 2 + i % 2);
-  }
-
-  DEVICE void promote(RowTile& acc, const Run& run, const RowScales& scales, int row_tile) const {
+      scales[i] = from_lane(group_scale(w, run.groups[i / 8], run.group), i / 2 % 4 * 8 + lane % 4 * 2 + i % 2);
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float token = 1.f;
-      if (TOKENS_GROUPED)
-        token = from_lane(p.token_scales.group_value(run.token_words[row_tile / 2], run.group), row_tile % 2 * 16 + 8 * half + lane / 4);
+    for (int i = 0; i < 2 * ROW_TILES * TOKENS_GROUPED; ++i)
+      token_scales[i] = from_lane(p.token_scales.group_value(run.token_words[i / 4], run.group), i % 4 * 8 + lane / 4);
+    int turns = blockIdx.y;
+#pragma unroll 1
+    do {
 #pragma unroll
-      for (int i = 0; i < 2 * OCTETS; ++i) {
-        const int octet = i / 2, at = 2 * half + i % 2;
-        acc[octet][at] = fmaf(float(run.results[row_tile][octet][at]), scales[octet][i % 2] * token, acc[octet][at]);
-      }
-    }
+      for (int row_tile = 0; row_tile < ROW_TILES; ++row_tile)
+#pragma unroll
+        for (int octet = 0; octet < OCTETS; ++octet)
+#pragma unroll
+          for (int i = 0; i < 4; ++i) {
+            float scale = scales[2 * octet + i % 2];
+            if (TOKENS_GROUPED) scale *= token_scales[2 * row_tile + i / 2];
+            acc[row_tile][octet][i] = fmaf(float(run.results[row_tile][octet][i]), scale, acc[row_tile][octet][i]);
+          }
+    } while (--turns >= 0);
   }
 
   DEVICE void multiply(Accumulators& acc, Run& run, int row_tile, const u32 (&a)[4], const Operands& b) const {
@@ -137,29 +141,24 @@ struct Consumer {
     u32 a[ROW_TILES][4] = {};
     Operands b = {};
     Run run = {};
-    RowScales scales;
 #pragma unroll 1
     do {
 #pragma unroll
       for (int number = 0; number < Step::PER_BLOCK; ++number) {
         if (PROMOTES && number % Step::PER_RUN == 1) start_run(run, producer.block, Step(number - 1).field);
         enter(producer, number);
-        if (PROMOTES && number % Step::PER_RUN == 0) deal_scales(scales, run);
 #pragma unroll
         for (int row_tile = 0; row_tile < ROW_TILES; ++row_tile) {
           multiply(acc, run, row_tile, a[row_tile], b);
           load_tokens(a[row_tile], row_tile, number);
-          if (PROMOTES && number % Step::PER_RUN == 0) promote(acc[row_tile], run, scales, row_tile);
         }
         decode_words(b, number);
+        if (PROMOTES && number % Step::PER_RUN == 0) promote(acc, run);
       }
       producer.next_block();
     } while (producer.blocks_left > 0);
-    if (PROMOTES) deal_scales(scales, run);
 #pragma unroll
-    for (int row_tile = 0; row_tile < ROW_TILES; ++row_tile) {
-      multiply(acc, run, row_tile, a[row_tile], b);
-      if (PROMOTES) promote(acc[row_tile], run, scales, row_tile);
-    }
+    for (int row_tile = 0; row_tile < ROW_TILES; ++row_tile) multiply(acc, run, row_tile, a[row_tile], b);
+    if (PROMOTES) promote(acc, run);
   }
 };
