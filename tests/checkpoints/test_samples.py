@@ -88,7 +88,7 @@ def test_a_sample_multiplies_as_its_values_do(name):
 @pytest.mark.parametrize("card", [(8, 0), (8, 6), (8, 7), (8, 9)])
 @pytest.mark.parametrize("name", WIDENED)
 def test_a_card_without_fp8_gets_the_same_weights_against_16_bit_tokens(name, card):
-    with mocked(capability=card):
+    with mocked(capabilities=[card]):
         w = read(file := sample(name))
         assert Reader(file.config).load(file.name, file.tensors).weight.format == w.format
     assert w.format == parse_format((FORMATS if card == (8, 9) else WIDENED)[name]) and decodes_exactly(

@@ -89,7 +89,8 @@ def test_fbgemms_stacks(tmp_path):
 
 
 def test_w4afp8_names_its_input_scales_as_deepseek_does(tmp_path):
-    folder = Folder(tmp_path, "qwen3_moe").pack("experts.*_proj", made_up(w4afp8)).pack("_proj", fp8_blocks)
+    folder = Folder(tmp_path, "qwen3_moe").pack("experts.*_proj", made_up(w4afp8))
+    folder.pack("attn.*_proj", fp8_blocks)
     for name in [name for name in folder.stored if name.endswith("input_scale")]:
         theirs = name.replace("gate_proj", "w1").replace("up_proj", "w3").replace("down_proj", "w2")
         folder.stored[theirs] = folder.stored.pop(name)
@@ -108,7 +109,7 @@ def test_an_interleaved_gate_cannot_have_scale_blocks(tmp_path):
 def test_fp8_files_and_saves_load_as_fp8a16_where_the_card_has_no_fp8(tmp_path):
     folder = Folder(tmp_path, "qwen3_moe").pack("_proj", fp8_blocks)
     (usual := folder.load(FP8)).save_pretrained(tmp_path / "saved")
-    with mocked(capability=(8, 6)):
+    with mocked(capabilities=[(8, 6)]):
         models = [load(path, device="cpu") for path in (tmp_path, tmp_path / "saved")]
     for model in models:
         got, expected = (each.model.layers[0].mlp.experts.down.weight for each in (model, usual))
