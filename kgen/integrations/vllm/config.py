@@ -13,6 +13,7 @@ from kgen.errors import DependencyError
 
 NAME = "kgen"
 _ADDED_BY_VLLM = ("total_num_heads", "total_num_kv_heads")
+_RENAMED_BY_VLLM = {"gpt_oss_mxfp4": "mxfp4"}  # each method's name in the files
 # Some models join these without saying so.
 _USUAL_JOINS = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
 
@@ -32,6 +33,8 @@ class KgenConfig(QuantizationConfig):
                 f"{vllm.__version__} differ: {error}"
             ) from error
         own = settings and {key: value for key, value in settings.items() if key not in _ADDED_BY_VLLM}
+        if own and (method := _RENAMED_BY_VLLM.get(str(own.get("quant_method")))):
+            own["quant_method"] = method
         self._checkpoint = Checkpoint(own)
 
     @classmethod
