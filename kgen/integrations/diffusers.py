@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from kgen.errors import ArgumentError, DependencyError
+from kgen.integrations import peft_watch as _peft_watch  # noqa: F401
 from kgen.models import choice, placement, swap
 from kgen.models.files import TensorFiles, files_of_a_save
 from kgen.models.fusion import DIFFUSION_SIBLINGS
@@ -27,8 +28,6 @@ except ImportError as error:
         f"this needs diffusers 0.43 or later, which pip installs with kgen's 'diffusers' extra ({error})"
     ) from error
 
-with suppress(DependencyError):
-    import kgen.integrations.peft
 with suppress(DependencyError):  # for a pipeline's text encoders
     import kgen.integrations.transformers  # noqa: F401
 

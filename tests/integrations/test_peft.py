@@ -8,6 +8,7 @@ from tests.integrations.documented import lines_under
 from tests.layers import relative_error
 from tests.models.architectures import tiny
 from tests.models.tiny import HERE, TOKENS, llama, load, logits
+from tests.sandbox import python
 
 peft = pytest.importorskip("peft")
 
@@ -28,6 +29,18 @@ def test_the_documented_lines_run(tmp_path):
     code = lines_under("peft", llama=tmp_path / "floats", adapter=tmp_path / "adapter")
     exec(code.replace("w4a16", "w8a16"), names)
     assert relative_error(logits(names["model"]), expected) < 0.03
+
+
+def test_peft_is_joined_when_the_program_imports_it_and_no_sooner():
+    script = """
+import importlib.util, sys, kgen, torch
+model = kgen.quantize_model(torch.nn.Sequential(torch.nn.Linear(8, 8)), "w8a8", progress=False)
+import kgen.integrations.transformers
+assert importlib.util.find_spec("peft") and "peft" not in sys.modules
+import peft
+print(type(peft.get_peft_model(model, peft.LoraConfig(target_modules=["0"])).model[0]).__module__)
+"""
+    assert python("-c", script) == "kgen.integrations.peft\n"
 
 
 @pytest.mark.parametrize("targets", [EVERY_LAYER, ["v_proj", "up_proj"], ["down_proj"]], ids=" ".join)

@@ -1,9 +1,9 @@
 """Importing this registers kgen's quantizer with transformers, for its Auto classes to use."""
 
-from contextlib import suppress
 from importlib import import_module
 
 from kgen.errors import DependencyError
+from kgen.integrations import peft_watch as _peft_watch  # noqa: F401
 
 try:
     # The package swaps its own module for another. An import statement that waited for another thread's
@@ -16,8 +16,5 @@ except ImportError as error:
         f"kgen.from_pretrained needs transformers 5.17 or later, which pip installs with kgen's "
         f"'transformers' extra ({error})"
     ) from error
-
-with suppress(DependencyError):
-    import kgen.integrations.peft  # noqa: F401
 
 __all__ = ["KgenConfig"]
