@@ -22,6 +22,7 @@ _FRAMEWORK_BASES = (
     "diffusers.models.modeling_utils",
 )
 _ANY_LAYER = "*"
+_ASIDES = ("EXTENDED_ARG", "TO_BOOL")
 
 
 class Use(IntEnum):
@@ -60,14 +61,19 @@ def _uses_in(code: CodeType) -> Iterator[tuple[str, Use]]:
             yield from _uses_in(inner)
     if "weight" not in code.co_names:
         return
-    steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    steps = [each for each in dis.get_instructions(code) if each.opname not in _ASIDES or each.is_jump_target]
+    training = False  # whether this step runs only under `if self.training`, which kgen's layers do not serve
     for earlier, before, step, after in zip([steps[0], *steps], steps, steps[1:], steps[2:]):
+        asks = (before.opname, before.argval) == ("LOAD_ATTR", "training") and step.opname.endswith(
+            "IF_FALSE"
+        )
+        training = (training or asks) and not step.is_jump_target
         if (step.opname, step.argval) != ("LOAD_ATTR", "weight"):
             continue
         if before.opname == "LOAD_ATTR":
             method = after.argval if after.opname in ("LOAD_ATTR", "LOAD_METHOD") else ""
             yield before.argval, Use.READ
-            if after.opname == "STORE_ATTR" or writes(method):
+            if not training and (after.opname == "STORE_ATTR" or writes(method)):
                 yield f"{earlier.argval}." * (earlier.opname == "LOAD_ATTR") + before.argval, Use.WRITTEN
         elif (before.argval[-1] if isinstance(before.argval, tuple) else before.argval) != "self":
             yield _ANY_LAYER, Use.UNNAMED

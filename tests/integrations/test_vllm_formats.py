@@ -51,6 +51,7 @@ def test_gpt_oss_from_its_own_files_over_dummy_weights(tmp_path):
 def test_gpt_oss(tmp_path, source):
     if source == "floats":
         (model := float_model("gpt_oss")).save_pretrained(tmp_path)
+        kgen.quantize_model(model, "w8a16", progress=False)
     else:
         model = write(tmp_path, "gpt_oss", gpt_oss)
     if source == "saved":

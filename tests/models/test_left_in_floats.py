@@ -86,6 +86,32 @@ def test_a_layer_that_the_model_rewrites_stays_in_floats(caplog):
     assert median_error(logits(ours), logits(model)) < 0.03
 
 
+class Clipping(nn.Module):
+    """Gemma 3n's AltUp treats a layer as this does its first."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.third = [nn.Linear(32, 32) for _ in range(3)]
+
+    def forward(self, x):
+        if self.training and x.any():
+            self.first.weight.data.clamp_(-1, 1)
+        else:
+            self.second.weight.data.clamp_(-1, 1)
+        if x.any() or self.training:
+            self.third.weight.data.clamp_(-1, 1)
+        return self.third(self.second(self.first(x)))
+
+
+def test_a_write_that_only_training_makes_leaves_no_layer_in_floats():
+    model, x = Clipping().bfloat16().eval(), normal(3, 32)
+    ours = quantized(model)
+    assert [isinstance(each, kgen.Linear) for each in ours.children()] == [True, False, False]
+    assert relative_error(ours(x), model(x)) < 0.02
+    with pytest.raises(kgen.KgenError, match="cannot be written"):
+        ours.train()(x)
+
+
 def test_a_layer_that_the_format_cannot_take_costs_only_itself(caplog):
     model = nn.Sequential(nn.Linear(64, 43), nn.Linear(43, 8))
     ours = quantized(model, "w4a4", block_size=32)
