@@ -58,6 +58,11 @@ class WgmmaSpec(Spec):
         return self.rows if self.decodes else self.columns
 
     @property
+    def mma_columns(self) -> int:
+        """The width of one wgmma."""
+        return self.columns
+
+    @property
     def cluster(self) -> int:
         return self.pair * self.split
 
@@ -241,7 +246,7 @@ class WgmmaSpec(Spec):
             return f"{self.mainloop} does not serve this format, or this is not sm_90a"
         if min(self.warpgroups, self.row_tiles, self.columns, self.cluster, self.blocks, self.resident) < 1:
             return "its sizes must be positive"
-        if self.columns % (16 if problem.operand == "i8" and self.columns > 32 else 8):
+        if self.mma_columns % (16 if problem.operand == "i8" and self.mma_columns > 32 else 8):
             return "wgmma has no such width"
         if self._out_columns % 8:
             return "each part of its weights must fill whole swizzle atoms"

@@ -46,6 +46,12 @@ class WgmmaRsSpec(WgmmaSpec):
         return self.problem.mma_result if self._rounds_weights else super().accumulator
 
     @property
+    def mma_columns(self) -> int:
+        """A tile with no room for all of its partial results beside its accumulators takes two passes."""
+        crowded = self.promotes and self.columns * self.row_tiles * self.warpgroups * self.resident >= 352
+        return self.columns // 2 if crowded and self.columns >= 128 else self.columns
+
+    @property
     def run_fields(self) -> int:
         weights = self.problem.weights
         return min(self.problem.group_k, _LONGEST_RUN) * weights.fields // weights.block_k
@@ -60,9 +66,11 @@ class WgmmaRsSpec(WgmmaSpec):
     @property
     def registers(self) -> int:
         problem, weights = self.problem, self.problem.weights
-        tile = self.columns // 2 + 16 * self.batch_fields + weights.block_bytes // 8 + 2 * weights.group_bytes
+        words = min(weights.block_bytes // 8, 48)  # a longer block's first words are spent before its last come
+        tile = self.columns // 2 + 16 * self.batch_fields + words + 2 * weights.group_bytes
         if self.promotes:  # and ptxas converts many integer results before it uses any
-            tile += self.columns // 2 + self.columns // 8 * (problem.mma_result == "int")
+            tile += self.mma_columns // 2 + self.mma_columns // 8 * (problem.mma_result == "int")
+            tile -= 24 * (self.mma_columns < self.columns)  # it keeps neither words nor groups
         # These spill without a wider margin, at some shapes.
         crowded = weights.bits == 8 and weights.group_bytes >= 8
         scaled_bytes = weights.grouped and problem.activations.quantized

@@ -124,7 +124,7 @@ template <int PENDING> DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory");
 }
 
-{% set count = spec.columns // 2 %}
+{% set count = spec.mma_columns // 2 %}
 {% set first = count + (4 if spec.decodes else 1) %}
 {% set types = "s32.s8.s8" if problem.mma_result == "int" else ["f32", problem.operand, problem.operand] | join(".") %}
 {% set signs_and_order = {"i8": "", "e4m3": ", 1, 1"}.get(problem.operand, ", 1, 1, 0") %}
@@ -136,7 +136,7 @@ DEVICE void wgmma(Result (&d)[{{ count }}], {{ "const u32 (&a)[4]" if spec.decod
   static_assert(SAME<T, {{ problem.operand }}>);
   asm volatile(
       "{\n.reg .pred accumulate;\nsetp.ne.b32 accumulate, %{{ first + 1 }}, 0;\n"
-      "wgmma.mma_async.sync.aligned.m64n{{ spec.columns }}k{{ problem.step_k }}.{{ types }} "
+      "wgmma.mma_async.sync.aligned.m64n{{ spec.mma_columns }}k{{ problem.step_k }}.{{ types }} "
       "{{ operands(0, count) }}, "
       "{{ operands(count, 4) if spec.decodes else "%" ~ count }}, %{{ first }}, accumulate{{ signs_and_order }};\n}"
       : {{ constraints("+r" if problem.mma_result == "int" else "+f", "d", count) }}

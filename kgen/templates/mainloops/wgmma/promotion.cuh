@@ -1,16 +1,19 @@
-  // What the tensor cores gave for a run, and the scales of this lane's rows in it.
+  // What the tensor cores gave for one pass of a run, and the scales of this lane's rows in it.
   struct Run {
     Partials partials = {};
     float scales[ROW_TILES][2] = {};
 
-    DEVICE void promote(Accumulators& acc) {
+    DEVICE void promote(Accumulators& acc, int pass) {
       ptx::wgmma_wait<0>();
       pin_all(partials);
 #pragma unroll
       for (int tile = 0; tile < ROW_TILES; ++tile)
 #pragma unroll
-        for (int i = 0; i < COLUMNS / 2; ++i)
-          acc[tile][i] = fmaf(float(partials[tile][i]), scales[tile][i / 2 % 2], acc[tile][i]);
+        for (int i = 0; i < PASS_COLUMNS / 2; ++i) {
+          float& total = acc[tile][pass * PASS_COLUMNS / 2 + i];
+          total = fmaf(float(partials[tile][i]), scales[tile][i / 2 % 2], total);
+        }
+      pin_all(acc);
     }
   };
 
@@ -28,25 +31,30 @@
 #pragma unroll
       for (int field = 0; field < STEP_BLOCKS * FIELDS; field += BATCH_FIELDS) {
         Operands& batch = a[field / BATCH_FIELDS % 2];
-        if (field % FIELDS == 0) load_block(words, field / FIELDS);
+        if (field % FIELDS == 0 || PASSES > 1) load_block(words, field / FIELDS);  // cheaper than keeping them
         decode_batch(batch, words, groups, field);
         pin_all(batch);
         if (field % STAGE_FIELDS == 0) tokens.await();
         if (field % RUN_FIELDS == 0) {
-          last.promote(acc);
-          pin_all(acc);
+          last.promote(acc, PASSES - 1);
 #pragma unroll
           for (int i = 0; i < 2 * ROW_TILES; ++i)
             last.scales[i / 2][i % 2] = group_scale(w, groups[i / 2][i % 2], group_at(step * STEP_BLOCKS, field * FIELD_K));
         }
-        multiply_batch(last.partials, batch, field);
+        multiply_batch(last.partials, batch, field, 0);
         if (field + BATCH_FIELDS == STEP_BLOCKS * FIELDS) ptx::arrive(s.weight_ring().empty[weights.stage]);
         if (field % STAGE_FIELDS == 0) tokens.release_last();
+        if (PASSES > 1 && (field + BATCH_FIELDS) % RUN_FIELDS == 0) {
+          last.promote(acc, 0);
+#pragma unroll
+          for (int again = field / RUN_FIELDS * RUN_FIELDS; again <= field; again += BATCH_FIELDS)
+            multiply_batch(last.partials, a[again / BATCH_FIELDS % 2], again, 1);
+        }
         if (field % RUN_FIELDS != 0) ptx::wgmma_wait<1>();  // the run's first batch is done: its registers are free
         if ((field + BATCH_FIELDS) % STAGE_FIELDS == 0) tokens.next();
       }
       weights.advance();
     }
-    last.promote(acc);
+    last.promote(acc, PASSES - 1);
     tokens.release_last();
   }

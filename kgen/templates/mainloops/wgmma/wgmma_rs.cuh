@@ -12,7 +12,10 @@ template <class AnyGroup> DEVICE u32 scale_operand(u32 operand, AnyGroup) { retu
 // So the MMA result of each run of fields under one scale is promoted to float32 instead.
 constexpr int RUN_FIELDS = {{ spec.run_fields }};
 static_assert(RUN_FIELDS % BATCH_FIELDS == 0 && GROUP_K % (RUN_FIELDS * FIELD_K) == 0 && !TOKENS_GROUPED);
-using Partials = MmaResult[ROW_TILES][COLUMNS / 2];
+constexpr int PASS_COLUMNS = {{ spec.mma_columns }};  // as many as there are registers for, beside the accumulators
+constexpr int PASSES = COLUMNS / PASS_COLUMNS;
+static_assert(PASSES == 1 || RUN_FIELDS <= 2 * BATCH_FIELDS, "a run's operands must last for all its passes");
+using Partials = MmaResult[ROW_TILES][PASS_COLUMNS / 2];
 {% endif %}
 
 struct Mainloop {
@@ -71,8 +74,13 @@ struct Mainloop {
     }
   }
 
-  DEVICE void multiply_batch({{ "Partials" if spec.promotes else "Accumulators" }}& acc, Operands& a, int field) const {
+{% if spec.promotes %}
+  DEVICE void multiply_batch(Partials& acc, Operands& a, int field, int pass) const {
+    const u64 stage = descriptor(s.tokens) + u32(tokens.stage * sizeof(s.tokens[0]) / 16) + pass * PASS_COLUMNS * 8;
+{% else %}
+  DEVICE void multiply_batch(Accumulators& acc, Operands& a, int field) const {
     const u64 stage = descriptor(s.tokens) + u32(tokens.stage * sizeof(s.tokens[0]) / 16);
+{% endif %}
     const u64 b = stage + (field / 2 % STAGE_ATOMS * TOKENS * 128 + field % 2 * 64) / 16;
     pin_all(a);
     ptx::wgmma_fence();
