@@ -17,7 +17,7 @@ from kgen.quant.regrouping import regrouped
 def cut_rows(plain: PlainWeight, start: int, stop: int) -> PlainWeight:
     by_row = {name: part.rows for name, part in plain.parts.items() if part.rows != SHARED}
     parts = {name: plain.tensors[name][_entries(start, stop, size)] for name, size in by_row.items()}
-    return plain.replaced(None, codes=plain.codes[start:stop], **parts)
+    return _fitting(plain.replaced(None, codes=plain.codes[start:stop], **parts))
 
 
 def cut_columns(plain: PlainWeight, start: int, stop: int) -> PlainWeight:
@@ -38,10 +38,12 @@ def cut_columns(plain: PlainWeight, start: int, stop: int) -> PlainWeight:
         g_idx = torch.arange(start, stop, device=plain.codes.device) // format.group_size
     if not whole:  # what is left of each group may fit smaller groups that repeat its scales
         format = fitting_format(format, g_idx.unique(return_counts=True)[1].tolist())
-    plain = regrouped(plain.replaced(format), g_idx)
-    return (
-        plain.generalized() if plain.weights.misfit(plain.tensors) else plain
-    )  # other scales now share a block
+    return _fitting(regrouped(plain.replaced(format), g_idx))
+
+
+def _fitting(shard: PlainWeight) -> PlainWeight:
+    """A format's bounds may compare scales with one another, and a shard has other neighbours."""
+    return shard.generalized() if shard.weights.misfit(shard.tensors) else shard
 
 
 def _entries(start: int, stop: int, size: int) -> slice:

@@ -26,7 +26,10 @@ def decoded(w, device, wanted, dtype=torch.bfloat16):
     x, values = torch.eye(w.shape[1], device=device), problem.activations.value_dtype
     if values:
         x = kgen.Activation(x.to(getattr(torch, values)), x.sum(1), w.format, dtype)
-    return kgen.Kernel(specs[0])(x if values else x.to(dtype), w.to(device)).T.cpu()
+    kernel = kgen.get_kernel(
+        w.format, 1, *w.shape, dtype=dtype, out_dtype="f32", device=device, spec=specs[0]
+    )
+    return kernel(x if values else x.to(dtype), w.to(device)).T.cpu()
 
 
 def int8_layer(bits, symmetric):
@@ -42,7 +45,9 @@ def int8_layer(bits, symmetric):
 def test_a_wide_tile_rounds_each_weight_within_its_bound_and_without_bias(device, bits, symmetric):
     codes, scales, zeros = int8_layer(bits, symmetric)
     w = Weight.from_codes(f"w{bits}a8", codes, scales, zeros, group_size=64, symmetric=symmetric)
-    values = (codes - (0 if symmetric else zeros.repeat_interleave(64, 1))) * scales.float().repeat_interleave(64, 1)
+    values = (
+        codes - (0 if symmetric else zeros.repeat_interleave(64, 1))
+    ) * scales.float().repeat_interleave(64, 1)
     assert w.format.scale_bits == 16 and torch.equal(w.dequantize(), values)
     middle = 1 << bits - 1
     reaches = middle if symmetric else torch.maximum(middle + zeros, middle - 1 - zeros)
@@ -74,12 +79,26 @@ def test_scales_outside_the_bound_take_the_exact_path_or_are_refused(scheme, sca
     w = Weight.from_codes(scheme, codes, scales, group_size=128)
     assert w.format == Format(scheme, group_size=128, scale_bits=32)
     assert torch.equal(w.dequantize(), codes * scales.repeat_interleave(128, 1))
-    assert all(spec.accumulator == "float" for spec in space.candidates(Problem(w.format, N, K, HOPPER), 4096))
+    assert all(
+        spec.accumulator == "float" for spec in space.candidates(Problem(w.format, N, K, HOPPER), 4096)
+    )
     with pytest.raises(kgen.KgenError, match=cause):
         Weight.from_codes(scheme, codes, scales, group_size=128, scale_bits=16)
     inside = Weight.from_codes(scheme, codes, torch.ones(N, 2), group_size=128)
     for joined in Weight.cat([inside, w]), Weight.stack([inside, w]):
         assert joined.format == w.format and torch.equal(joined.dequantize().view(-1, K)[N:], w.dequantize())
+
+
+def test_a_few_scales_may_lie_further_down_and_are_rounded_within_the_same_bound(device):
+    codes, scales = integers(-8, 8, 64, K), torch.ones(64, 4)
+    scales[:4, 1] = torch.tensor([1 / 32, 0.04, 0.07, 0.11]).half()
+    w = Weight.from_codes("w4a8", codes, scales, group_size=64, scale_bits=16)
+    assert (decoded(w, device, lambda spec: spec.accumulator == "int") - w.dequantize()).abs().max() < 8 / 119
+    assert w.shard(0, 0, 8).format.scale_bits == 32
+    for row, scale in (4, 7 / 64), (0, 31 / 1024):  # one too many, and one too far
+        worse = scales.clone()
+        worse[row, 1] = scale
+        assert Weight.from_codes("w4a8", codes, worse, group_size=64).format.scale_bits == 32
 
 
 def test_a_group_of_zeros_may_have_any_small_scale():
@@ -90,7 +109,8 @@ def test_a_group_of_zeros_may_have_any_small_scale():
 
 
 @pytest.mark.parametrize(
-    "format", [Format("w4a8", group_size=64), Format("w2a8", group_size=64), Format("mxfp4", activations="fp8")]
+    "format",
+    [Format("w4a8", group_size=64), Format("w2a8", group_size=64), Format("mxfp4", activations="fp8")],
 )
 def test_the_quantizer_stays_within_the_bound(format):
     floats = normal(N, K)

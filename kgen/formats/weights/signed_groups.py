@@ -19,6 +19,8 @@ from kgen.formats.weights.signed import NARROW_OPTIONS, W2A8, W4A8, SignedFormat
 from kgen.formats.weights.unsigned import Fit, join_zeros, quantize_range, split_zeros, up_to_bfloat16
 
 _LEAST_SCALE = 2.0**-100  # so that a row's multiplier is an ordinary float32
+# Real layers nearly always have a few rows with an outlier. One scale in so many may be so much further down.
+_FEW, _FURTHER = 64, 4
 _SPARE_BITS = (1 << 19) - 1  # of a multiplier: five significant bits times a 16-bit scale leave a byte free
 
 
@@ -70,23 +72,28 @@ class GroupedSigned(GroupedFormat, SignedFormat):
                 "scale_bits=16 takes scales that fit a 16-bit float; got wider ones, "
                 "which kgen will not round: pass scale_bits=32"
             )
-        small = scales.abs() < self._floors(scales)
-        for rows in row_chunks(*tensors["codes"].shape):
-            # A group of zeros stays one under any scale.
-            if small[rows].any() and (small[rows] & self._in_use(tensors, rows)).any():
-                return (
-                    f"scale_bits=16 takes scales of at least 1/{self._span} of their row's largest, and "
-                    "2^-100; got smaller ones, which kgen will not round: pass scale_bits=32"
-                )
+        used, floors = self._sizes_in_use(tensors), self._floors(scales)
+        stray = (used < floors).sum() * _FEW > used.numel()
+        if stray or (used < (floors / _FURTHER).clamp_min(_LEAST_SCALE)).any():
+            return (
+                f"scale_bits=16 takes scales of at least 2^-100 and 1/{self._span} of their row's largest, or "
+                f"for one in {_FEW} 1/{self._span * _FURTHER}; got smaller ones, which kgen will not round: "
+                "pass scale_bits=32"
+            )
         return None
 
     def _floors(self, scales: torch.Tensor) -> torch.Tensor:
         return (scales.abs().amax(1, keepdim=True) / self._span).clamp_min(_LEAST_SCALE)
 
-    def _in_use(self, tensors: Tensors, rows: slice) -> torch.Tensor:
-        return in_groups(self.values(tensors, rows) != 0, self.group_size or tensors["codes"].shape[1]).any(
-            -1
-        )
+    def _sizes_in_use(self, tensors: Tensors) -> torch.Tensor:
+        """A group of zeros stays one under any scale, so a small scale of such a group counts as infinite."""
+        sizes, (n, k) = tensors["scales"].abs(), tensors["codes"].shape
+        small = sizes < self._floors(sizes)
+        for rows in row_chunks(n, k):
+            if small[rows].any():
+                used = in_groups(self.values(tensors, rows) != 0, self.group_size or k).any(-1)
+                sizes[rows].masked_fill_(~used, torch.inf)
+        return sizes
 
     def _fitted(self, scales: torch.Tensor) -> torch.Tensor:
         if not self._short:

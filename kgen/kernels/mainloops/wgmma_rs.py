@@ -64,7 +64,9 @@ class WgmmaRsSpec(WgmmaSpec):
     @property
     def own_registers(self) -> int:
         problem, weights = self.problem, self.problem.weights
-        words = min(weights.block_bytes // 8, 48)  # a longer block's first words are spent before its last come
+        words = min(
+            weights.block_bytes // 8, 48
+        )  # a longer block's first words are spent before its last come
         tile = self.columns // 2 + 16 * self.batch_fields + words + 2 * weights.group_bytes
         if self.promotes:  # and ptxas converts many integer results before it uses any
             tile += self.mma_columns // 2 + self.mma_columns // 8 * (problem.mma_result == "int")
