@@ -133,7 +133,15 @@ WEIGHT_ERROR = {
     "nvfp4": 0.1,
     "nf4": 0.095,
     "fp4": 0.125,
+    "w4afp8": 0.12,
+    "w1a16": 0.61,
+    "w5a16": 0.05,
+    "w6a16": 0.025,
+    "w7a16": 0.0125,
+    "fp8a16": 0.03,
+    "mxfp8": 0.03,
 }
+TOKEN_ERROR = {"uint8": 0.11, "float8_e4m3fn": 0.03}
 
 
 @pytest.mark.parametrize("format", FORMATS, ids=str)
@@ -143,9 +151,12 @@ def test_quantize_is_as_close_as_its_bits_allow(format):
     weight[3] = 0
     w = kgen.quantize(weight, format)
     assert w.format == format and not w.dequantize()[3].any()
-    assert relative_error(w.dequantize(), weight) < WEIGHT_ERROR.get(format.scheme, 0.01)
+    by_range = format.scheme == "w2a8" and not format.symmetric  # and not ternary
+    assert relative_error(w.dequantize(), weight) < WEIGHT_ERROR.get(
+        "w2a16" if by_range else format.scheme, 0.01
+    )
     y = reference.linear(x, w._plain())
-    assert relative_error(y, x @ w.dequantize().T) < {"w4a4": 0.11, "fp8": 0.03}.get(format.scheme, 0.01)
+    assert relative_error(y, x @ w.dequantize().T) < TOKEN_ERROR.get(w._weights.activations.value_dtype, 0.01)
     with temporaries_within(0):
         assert same_layer(quantize_plain(weight, format), w._plain())
         torch.testing.assert_close(reference.linear(x, w._plain()), y)

@@ -34,9 +34,11 @@ def read_code(row, scheme, k):
         start = block * scheme.block_bytes + 64 * segment + 4 * word
         return int.from_bytes(row[start : start + 4], "little") >> bit & (1 << count) - 1
 
-    if scheme.bits == 3 and field == 15:
-        return sum(bits_at(i, 16 * slot + 15, 1) << i for i in range(3))
-    segment, place = divmod(field, 8 * size // scheme.bits)
+    (whole, spare), segments = divmod(8 * size, scheme.bits), scheme.block_bytes // 64
+    if field >= segments * whole:
+        tops = sum(bits_at(i, 16 * slot + 16 - spare, spare) << i * spare for i in range(segments))
+        return tops >> (field - segments * whole) * scheme.bits & (1 << scheme.bits) - 1
+    segment, place = divmod(field, whole)
     return bits_at(segment, 8 * size * slot + place * scheme.bits, scheme.bits)
 
 
@@ -48,6 +50,7 @@ def test_codes_sit_where_kernels_look_and_padding_is_zero(format):
     assert packed.shape == (2, scheme.row_bytes(k))
     stored = layer.codes + (1 << format.bits - 1) if decoder_of(scheme) == "signed" else layer.codes
     stored = stored % 8 * 2 + stored // 8 if decoder_of(scheme) == "e2m1" else stored
+    stored = 2 * stored.abs() - (stored < 0).char() if decoder_of(scheme) == "zigzag" else stored
     row, padded = bytes(packed[1].tolist()), round_up(k, scheme.block_k)
     expected = stored[1].view(torch.uint8).tolist() + [0] * (padded - k)
     assert [read_code(row, scheme, i) for i in range(padded)] == expected
@@ -83,7 +86,7 @@ def test_load_undoes_save(format, n, k):
 
 
 @seeded
-@given(st.sampled_from([2, 3, 4, 8]), st.lists(st.integers(0, 255), min_size=1, max_size=40))
+@given(st.integers(1, 8), st.lists(st.integers(0, 255), min_size=1, max_size=40))
 def test_saved_codes_are_a_little_endian_bit_stream(bits, values):
     codes = [value >> 8 - bits for value in values]
     stream = to_bit_stream(torch.tensor([codes], dtype=torch.uint8), bits)

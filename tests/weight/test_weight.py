@@ -168,6 +168,14 @@ def test_with_tensors_lives_in_the_callers_parameters():
             w.with_tensors(w.tensors | {"scales": scales})
 
 
+def splits_groups(w, start, stop):
+    """Whether 8-bit tokens would have to be gathered: even the format's smallest groups would be uneven."""
+    if not (w._weights.grouped and w._weights.activations.quantized):
+        return False
+    size, smallest = w.format.group_size, min(filter(None, w._weights.options["group_size"]))
+    return start % smallest and start // size != (stop - 1) // size
+
+
 @settings(derandomize=True, deadline=None, max_examples=150, database=None)
 @given(formats, st.integers(0, 1), st.sampled_from([0, 5, 32, 96, 128, 192, 256]), st.integers(1, 200))
 def test_a_shard_is_exact_or_refused(format, dim, start, length):
@@ -175,6 +183,9 @@ def test_a_shard_is_exact_or_refused(format, dim, start, length):
     splits_blocks = start % 128 and start // 128 != (stop - 1) // 128
     if (dim and format.scheme == "w4a4") or (format.options.get("weight_scale") == "block" and splits_blocks):
         with pytest.raises(kgen.KgenError, match="start must be a multiple|rotation"):
+            w.shard(dim, start, stop)
+    elif dim and splits_groups(w, start, stop):
+        with pytest.raises(kgen.KgenError, match="only floats can be gathered"):
             w.shard(dim, start, stop)
     else:
         assert torch.equal(
