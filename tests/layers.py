@@ -14,8 +14,10 @@ from kgen.quant import reference
 from kgen.quant.plain import PlainWeight
 
 DEFAULTS = [Format(scheme) for scheme in SCHEMES]
+# Each class of format. These two share a scheme's name with another.
+KINDS = [*DEFAULTS, Format("w4a8", group_size=128), Format("mxfp4", activations="fp8")]
 FORMATS = [
-    *DEFAULTS,
+    *KINDS,
     Format("w4a4", block_size=1),
     Format("w2a16", group_size=32, symmetric=True),
     Format("w3a16", group_size=64, scale_bits=32),
@@ -25,9 +27,7 @@ FORMATS = [
     Format("fp8", weight_scale="row", activation_scale="token"),
     Format("fp8", weight_scale="tensor", ue8m0=True),
     Format("fp8a16", weight_scale="tensor"),
-    Format("w4a8", group_size=128),
     Format("w2a8", group_size=64, symmetric=False, scale_bits=32),
-    Format("mxfp4", activations="fp8"),
 ]
 formats = st.sampled_from(FORMATS)
 

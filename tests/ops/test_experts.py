@@ -9,12 +9,12 @@ import torch
 import kgen
 from kgen import Weight, prebuild
 from kgen.formats import Format, weight_format
-from kgen.formats.registry import SCHEMES
+from kgen.formats.format import as_format
 from kgen.jit.program import HOPPER
 from kgen.kernels.problem import Problem
 from kgen.quant import reference
 from tests.emulator import emulated
-from tests.layers import DEFAULTS, normal, random_layer, relative_error
+from tests.layers import DEFAULTS, KINDS, normal, random_layer, relative_error
 
 N, K = 40, 200
 COUNTS = [3, 0, 70, 1, 0, 9]
@@ -39,11 +39,12 @@ def one_by_one(x, w, counts, bias=None):
 
 def assert_close(y, expected, scheme):
     assert y.shape == expected.shape and y.dtype == expected.dtype
-    exact = weight_format(Format(scheme)).activations.value_dtype == "int8"
+    weights = weight_format(as_format(scheme))
+    exact = weights.activations.value_dtype == "int8" and not weights.promoted
     assert torch.equal(y, expected) if exact else relative_error(y, expected) < 0.006
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("scheme", KINDS, ids=str)
 def test_each_run_of_rows_meets_its_expert(device, scheme):
     w, x = experts(scheme, device=device), normal(sum(COUNTS), K, device=device)
     bias = normal(N, len(COUNTS), device=device).T

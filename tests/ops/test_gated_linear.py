@@ -9,13 +9,12 @@ import torch.nn.functional as F
 import kgen
 from kgen import prebuild
 from kgen.formats import Format
-from kgen.formats.registry import SCHEMES
 from kgen.jit.program import HOPPER
 from kgen.kernels.epilogues import gated
 from kgen.kernels.problem import Problem
 from kgen.quant import reference
 from tests.emulator import emulated
-from tests.layers import normal, random_weight, relative_error, same_activation
+from tests.layers import KINDS, normal, random_weight, relative_error, same_activation
 
 N, K = 80, 200
 
@@ -32,12 +31,12 @@ def unrounded(x, w, bias=None, activation="silu"):
 
 
 @pytest.mark.parametrize("m", [1, 70])
-@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("scheme", KINDS, ids=str)
 def test_it_is_as_near_to_float64_as_the_separate_calls(device, scheme, m):
     w, bias, results = random_weight(scheme, N, K, device), normal(N, device=device), []
     for seed in range(1 + 15 // m):  # one token's few outputs may round either way by luck
         x = normal(m, K, device=device, seed=seed)
-        x = kgen.quantize_activation(x, w) if scheme == "w4a4" else x  # the reference breaks ties otherwise
+        x = kgen.quantize_activation(x, w) if scheme.scheme == "w4a4" else x  # its ties may differ
         gate, up = kgen.linear(x, w, bias).chunk(2, -1)
         y = kgen.gated_linear(x, w, bias)
         assert y.shape == (m, N // 2) and y.dtype == torch.bfloat16

@@ -7,12 +7,11 @@ import torch.nn.functional as F
 import kgen
 from kgen import Weight, prebuild
 from kgen.formats import Format
-from kgen.formats.registry import SCHEMES
 from kgen.jit.program import HOPPER
 from kgen.kernels.epilogues import gated
 from kgen.kernels.problem import Problem
 from tests.emulator import emulated
-from tests.layers import integers, normal, relative_error
+from tests.layers import KINDS, integers, normal, relative_error
 
 E, HIDDEN, INNER = 9, 200, 72
 
@@ -59,14 +58,19 @@ def in_separate_calls(x, gate_up, down, experts, weights, biases):
 
 
 @pytest.mark.parametrize("tokens", [1, 21])
-@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("scheme", KINDS, ids=str)
 def test_it_is_as_near_to_float64_as_the_separate_calls(device, scheme, tokens):
     layer = normal(tokens, HIDDEN, device=device), *stacks(scheme, device), *routing(tokens, 3, device)
     biases = normal(E, 2 * INNER, device=device) / 4, normal(HIDDEN, E, device=device).T / 4
     y, exact = kgen.moe(*layer, biases=biases), in_float64(*layer, biases)
     assert y.shape == (tokens, HIDDEN) and y.dtype == torch.bfloat16
     apart = relative_error(in_separate_calls(*layer, biases), exact)
-    assert relative_error(y, exact) <= 1.1 * apart < {"w4a4": 0.25, "fp8": 0.06}.get(scheme, 0.02)
+    tokens_type = layer[1]._weights.activations.value_dtype
+    assert (
+        relative_error(y, exact)
+        <= 1.1 * apart
+        < {"uint8": 0.25, "float8_e4m3fn": 0.06}.get(tokens_type, 0.02)
+    )
 
 
 @pytest.mark.parametrize("on_kernels", [True, False])
