@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from kgen.common.sizes import round_up
 from kgen.kernels.mainloops import Spec
+from kgen.kernels.mainloops.order import SHORTEST_SLICE
 
 N_EDGES = ("under", "at", "over")
 K_EDGES = ("short", "whole", "long", "ring")
@@ -23,9 +24,18 @@ def _channels(spec: Spec, edge: str) -> int:
     return max(unit, {"under": tile - unit, "at": tile, "over": tile + unit}[edge])
 
 
+def _edge_ks(spec: Spec) -> dict[str, int]:
+    """Slices are as many as K has room for, so these are the ends of the range that keeps their number."""
+    edges = spec.edge_ks(_LONGEST_K)
+    if not spec.slices:
+        return edges
+    least = spec.slices.number * SHORTEST_SLICE
+    return edges | {"short": least + 37, "whole": least, "long": 2 * least - 27}
+
+
 def shaped(spec: Spec, n_edge: str, k_edge: str) -> Spec | None:
     """The same tiling on a problem at these edges, if it is legal and not too slow to check."""
-    problem, k = spec.problem, spec.edge_ks(_LONGEST_K).get(k_edge)
+    problem, k = spec.problem, _edge_ks(spec).get(k_edge)
     if k is None or k > _LONGEST_K:
         return None
     n, k = _channels(spec, n_edge), round_up(k, problem.weights.multiples[1])

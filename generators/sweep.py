@@ -17,6 +17,7 @@ from typing import Any
 from generators.case import GATHER, NORM, QUANTIZER, ROUTER, Case
 from generators.sampling import covering
 from generators.shapes import EXPERTS, K_EDGES, N_EDGES, shaped
+from kgen.common.environment import wants_invariance
 from kgen.common.sizes import FLOAT_BYTES
 from kgen.errors import KgenError
 from kgen.formats import Format
@@ -33,6 +34,11 @@ Options = dict[str, Any]
 # Where tilings are drawn from. Output is stored one way where N is a multiple of 8, and another elsewhere.
 # Some tilings exist only for a K that fits in shared memory, fills their ring, or is long enough to split.
 _HOME_SHAPES = ((256, 4096), (257, 4096), (256, 8192), (256, 32768))
+_FEW_SLICE_SHAPES = (
+    (256, 512),
+    (256, 1024),
+    (256, 2048),
+)  # batch-invariant tilings suit one number of slices
 # One value; ragged and whole chunks; several passes or spans; rows too long for shared memory.
 _QUANTIZER_KS = (1, 37, 128, 1000, 3072, 8192, 20001, 40960)
 _ROUTED_SCHEME = "w8a8"  # sorting and combining know no format, so one with every float type stands for all
@@ -53,11 +59,14 @@ def _borrowed(problem: Problem) -> Iterator[Problem]:
 
 
 def problems(scheme: str, arch: str, shapes: Sequence[tuple[int, int]] = _HOME_SHAPES) -> Iterator[Problem]:
-    """Every kind of problem, in each shape."""
+    """Every kind of problem, in each shape, and in the environment's mode."""
+    invariant = wants_invariance()
+    shapes = (*shapes, *_FEW_SLICE_SHAPES * invariant)
     for format, shape, dtype, out_dtype in product(_formats(scheme), shapes, FLOAT_BYTES, FLOAT_BYTES):
         with suppress(KgenError):
-            problem = Problem(format, *shape, arch, dtype, out_dtype)
-            yield from _borrowed(problem)
+            problem = Problem(format, *shape, arch, dtype, out_dtype, batch_invariant=invariant)
+            if not invariant:
+                yield from _borrowed(problem)
             # The gates differ only in their arithmetic, so one stands for all.
             for dense in problem, replace(problem, n=2 * problem.n, epilogue=gated("silu")):
                 yield dense

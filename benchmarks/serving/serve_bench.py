@@ -25,6 +25,7 @@ def parser() -> argparse.ArgumentParser:
     own.add_argument("models", choices=MODELS, nargs="+")
     own.add_argument("--engines", nargs="+", help="default: all that each model has")
     own.add_argument("--mode", choices=["eager", "graphs", "compile"], default="compile")
+    own.add_argument("--batch-invariant", action="store_true", help="also counts log-probabilities that vary")
     own.add_argument("--layers", type=int, help="default: all of the model's")
     own.add_argument("--batches", type=int, nargs="+", default=[1, 16, 128])
     own.add_argument("--context", type=int, default=128, help="prompt tokens before decoding")
@@ -49,7 +50,9 @@ def speed_ups(results: Results) -> Iterator[str]:
 
 def main() -> int:
     args = parser().parse_args()
-    pairs = [(model, engine) for model in args.models for engine in MODELS[model].engines]
+    pairs = [
+        (model, each) for model in args.models for each in MODELS[model].engines_for(args.batch_invariant)
+    ]
     if unknown := {*(args.engines or ())} - {engine for _, engine in pairs}:
         parser().error(f"these models have no engine {', '.join(sorted(unknown))}")
     logs, running = args.logs or Path(tempfile.mkdtemp(prefix="serve_bench-")), {}

@@ -36,6 +36,7 @@ ENVIRONMENT = {
 }
 SLACK = 16  # tokens that early requests decode while the later ones prefill
 PROFILED_STEPS = 10
+CROWD = 64  # requests, among which a prompt must score as it does alone
 REQUEST_IDS = map(str, count())
 
 
@@ -58,11 +59,12 @@ def start(config: Fields, engine: Engine, args: argparse.Namespace, folder: str)
             "prefill_cudagraph_capture_token_sizes": args.batches[-1:],
         }
     length, prefill = args.context + args.steps + SLACK, args.prefill_batch * args.prefill_length
-    tokens = max(max(args.batches) * (length + 16), prefill + 16 * args.prefill_batch) + 1024
+    requests = max(*args.batches, CROWD * args.batch_invariant)
+    tokens = max(requests * (length + 16), prefill + 16 * args.prefill_batch) + 1024
     token_bytes = 4 * config["num_hidden_layers"] * config["num_key_value_heads"] * config["head_dim"]
     options |= {
         "max_model_len": max(length, args.prefill_length) + 16,
-        "max_num_seqs": max(*args.batches, args.prefill_batch),
+        "max_num_seqs": max(requests, args.prefill_batch),
         "max_num_batched_tokens": prefill,
         "kv_cache_memory_bytes": tokens * token_bytes,
         "gpu_memory_utilization": 0.05,  # only what must be free at the start
@@ -137,6 +139,23 @@ def prefill_rate(llm: Any, args: argparse.Namespace) -> float:
     return args.prefill_batch * args.prefill_length / statistics.median(seconds)
 
 
+def varying_scores(llm: Any, args: argparse.Namespace) -> int:
+    """How many log-probabilities, of a prompt and of what it decodes, differ alone and in a crowd."""
+    from vllm import SamplingParams
+
+    scored = SamplingParams(
+        temperature=0, max_tokens=8, ignore_eos=True, detokenize=False, prompt_logprobs=0, logprobs=0
+    )
+
+    def first_scores(prompts: list[Any]) -> list[float]:
+        result = llm.generate(prompts, [scored, *[greedy(8)] * (len(prompts) - 1)], use_tqdm=False)[0]
+        steps = [*result.prompt_logprobs[1:], *result.outputs[0].logprobs]
+        return [min(each.logprob for each in step.values()) for step in steps]
+
+    own, others = prompt(args.context), [prompt(random.randint(1, args.context)) for _ in range(CROWD - 1)]
+    return sum(a != b for a, b in zip(first_scores([own]), first_scores([own, *others]), strict=True))
+
+
 def report(measure: str, value: float) -> None:
     print(f"RESULT,{measure},{value:.1f}", flush=True)
 
@@ -148,8 +167,11 @@ def main() -> None:
     )
     fcntl.flock(turns, fcntl.LOCK_SH)  # so that none measures until all have started
     model, args = MODELS[sys.argv[1]], parser().parse_args(sys.argv[3:])
-    engine, layers = model.engines[sys.argv[2]], {"num_hidden_layers": args.layers} if args.layers else {}
+    engine = model.engines_for(args.batch_invariant)[sys.argv[2]]
+    layers = {"num_hidden_layers": args.layers} if args.layers else {}
     os.environ.update(ENVIRONMENT)
+    if args.batch_invariant:
+        os.environ["VLLM_BATCH_INVARIANT"] = "1"
     if engine.disabled_kernels:
         os.environ["VLLM_DISABLED_KERNELS"] = engine.disabled_kernels
 
@@ -160,6 +182,8 @@ def main() -> None:
         measures["prefill tok/s"] = partial(prefill_rate, llm, args)
         for measure in measures.values():  # whatever compiles on first use does so now
             measure()
+        if args.batch_invariant:
+            report("varying log-probabilities", varying_scores(llm, args))
         report("warm s", time.perf_counter() - started)
         fcntl.flock(turns, fcntl.LOCK_UN)
         fcntl.flock(turns, fcntl.LOCK_EX)

@@ -15,6 +15,10 @@ class Engine(NamedTuple):
 class Model(NamedTuple):
     config: Fields
     engines: dict[str, Engine]
+    invariant_engines: dict[str, Engine]  # under VLLM_BATCH_INVARIANT
+
+    def engines_for(self, batch_invariant: bool) -> dict[str, Engine]:
+        return self.invariant_engines if batch_invariant else self.engines
 
 
 _COMMON = {
@@ -44,6 +48,8 @@ _GPTQ_ENGINES = _KGEN | {
     "machete": Engine({}),  # with Marlin's experts
     "marlin": Engine({}, "MacheteLinearKernel,HummingLinearKernel"),
 }
+# By default vLLM then dequantizes each weight for every call, whichever kernels are enabled.
+_INVARIANT_GPTQ = _KGEN | {"dequantize": Engine({}), "humming": Engine({"quantization": "humming"})}
 _FP8_ENGINES = _KGEN | {
     "cutlass": Engine({}),
     "triton": Engine({"linear_backend": "triton"}),
@@ -51,7 +57,7 @@ _FP8_ENGINES = _KGEN | {
 }
 
 MODELS = {
-    "llama-gptq": Model(_LLAMA_3_8B | {"quantization_config": _GPTQ}, _GPTQ_ENGINES),
-    "qwen3-gptq": Model(_QWEN3_30B_A3B | {"quantization_config": _GPTQ}, _GPTQ_ENGINES),
-    "llama-fp8": Model(_LLAMA_3_8B | {"quantization_config": _BLOCK_FP8}, _FP8_ENGINES),
+    "llama-gptq": Model(_LLAMA_3_8B | {"quantization_config": _GPTQ}, _GPTQ_ENGINES, _INVARIANT_GPTQ),
+    "qwen3-gptq": Model(_QWEN3_30B_A3B | {"quantization_config": _GPTQ}, _GPTQ_ENGINES, _INVARIANT_GPTQ),
+    "llama-fp8": Model(_LLAMA_3_8B | {"quantization_config": _BLOCK_FP8}, _FP8_ENGINES, _FP8_ENGINES),
 }

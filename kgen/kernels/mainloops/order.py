@@ -21,7 +21,7 @@ WGMMA_FP8 = "wgmma_fp8"  # which keeps fewer bits than mma.sync does
 ROWS_THAT_FILL_MMA = 16384  # two warps of 16 rows for each quarter of an SM
 _LIKELY_EXPERTS = 4  # that one token meets
 _MOST_SLICES = 8
-_SHORTEST_SLICE = 512
+SHORTEST_SLICE = 512
 _STEPS = (512, 256)  # of K, that pipelines like to take at a time
 
 
@@ -48,7 +48,7 @@ def slices_of(problem: Problem, rows_that_fill: int) -> Slices | None:
     if problem.rounds_weights:
         return None
     rows, number = problem.n * (min(problem.experts, _LIKELY_EXPERTS) or 1), 1
-    while rows * number < rows_that_fill and 2 * number <= min(_MOST_SLICES, problem.k // _SHORTEST_SLICE):
+    while rows * number < rows_that_fill and 2 * number <= min(_MOST_SLICES, problem.k // SHORTEST_SLICE):
         number *= 2
     return cut(problem, number)
 
