@@ -140,6 +140,13 @@ def compile_as_on_a_gpu():
     CpuPlatform.check_and_update_config = staticmethod(keeping_mode)
 
 
+def keep_torchs_operators():
+    """Under VLLM_BATCH_INVARIANT, vLLM would replace some with Triton's, which the CPU build lacks."""
+    from vllm.model_executor.determinism import batch_invariant
+
+    batch_invariant.enable_batch_invariant_mode = lambda: None
+
+
 def register_in_this_process(folder):
     """Given the class, vLLM starts no process to inspect it."""
     from vllm import ModelRegistry
@@ -161,6 +168,8 @@ def main(request):
         }
     if compiled and not torch.cuda.is_available():
         compile_as_on_a_gpu()
+    if os.environ.get("VLLM_BATCH_INVARIANT") and not torch.cuda.is_available():
+        keep_torchs_operators()
     register_in_this_process(request["model"])
     small = {"skip_tokenizer_init": True, "max_num_seqs": 4, "enable_prefix_caching": False}
     with mocked() if on_mock_driver else nullcontext() as driver:
