@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import ClassVar
@@ -12,6 +12,9 @@ from kgen.common.sizes import FLOAT_BYTES, ceil_div, round_up
 from kgen.formats.weights.lanes import SEGMENT_BYTES
 from kgen.jit.program import HOPPER, SHARED_BYTES
 from kgen.kernels.mainloops.base import RESERVED_SHARED_BYTES, SM_REGISTERS, Spec, edges
+from kgen.kernels.mainloops.order import ALTERNATE, HALVES, INTEGERS, ROWS_THAT_FILL_MMA, Order, slices_of
+from kgen.kernels.mainloops.wgmma_rs import WgmmaRsSpec
+from kgen.kernels.mainloops.wgmma_ss import WgmmaSsSpec
 from kgen.kernels.mainloops.work import CYCLES, Counts, Pipeline, Work
 from kgen.kernels.problem import Problem
 from kgen.kernels.routing import busiest, most_token_tiles
@@ -69,6 +72,39 @@ class MmaSpec(Spec):
     def staged(self) -> bool:
         return self.fused != BY_WARP
 
+    @classmethod
+    def fixed_order(cls, problem: Problem) -> Order:
+        """Prefill cannot do without the other mainloops, so where one serves, this one follows it."""
+        for kind in WgmmaRsSpec, WgmmaSsSpec:
+            if kind.serves(problem):
+                return kind.fixed_order(problem)
+        products = INTEGERS if problem.mma_result == "int" else ALTERNATE
+        promoted = problem.weights.promoted and not problem.rounds_weights
+        return Order(products, _run_k(problem) * promoted, slices_of(problem, ROWS_THAT_FILL_MMA))
+
+    @property
+    def keeps_order(self) -> bool:
+        if not (order := self.order) or order.products not in (INTEGERS, HALVES, ALTERNATE):
+            return False
+        each_a_slice = not order.slices or order.slices.number == self.warps_k
+        return each_a_slice and order.run_k == _run_k(self.problem) * self.promotes
+
+    @property
+    def by_halves(self) -> bool:
+        return bool(self.order and self.order.products == HALVES)
+
+    @property
+    def scales_operands(self) -> bool:
+        return bool(self.order and not self.order.run_k and not self.problem.activations.quantized)
+
+    @property
+    def promotes(self) -> bool:
+        return super().promotes and not self.scales_operands
+
+    @property
+    def _rounds(self) -> int:
+        return self.slices.blocks if self.slices else ceil_div(self.problem.blocks, self.warps_k)
+
     @property
     def token_producer(self) -> str:
         """A file of templates/mainloops/mma."""
@@ -82,14 +118,15 @@ class MmaSpec(Spec):
     @cached_property
     def stages(self) -> int:
         """All of K at once if two blocks still fit on an SM, and otherwise a ring."""
-        one_iteration = self.problem.blocks <= self.depth * self.warps_k
+        one_iteration = self._rounds <= self.depth
         if self.fused or one_iteration or self._shared_bytes(1) <= min(self._shared_room(2), 80 << 10):
             return 1
         return 3 if self._shared_bytes(3) <= self._shared_room(2) else 2
 
     def _shared_bytes(self, stages: int) -> int:
         problem = self.problem
-        blocks = problem.blocks if stages == 1 else self.depth * self.warps_k
+        whole = self._rounds * self.warps_k if self.slices else problem.blocks
+        blocks = whole if stages == 1 else self.depth * self.warps_k
         operands = stages * (self.staged * blocks * problem.weights.fields * SEGMENT_BYTES + 64)
         accumulators = 4 * self.warps_k * (self.channels + 4)
         scales = 4 * (problem.groups if problem.tokens_grouped else 1)
@@ -128,7 +165,9 @@ class MmaSpec(Spec):
             working += 4 * octets
         total = base + ring + max(accumulators + working, 26 * (self.fused == BY_BLOCK))
         smallest = octets == self.row_tiles == self.depth == 1  # fits in every format, if with no margin
-        smallest &= self.staged or problem.weights.block_bytes <= 192  # but longer blocks leave tokens no room
+        smallest &= (
+            self.staged or problem.weights.block_bytes <= 192
+        )  # but longer blocks leave tokens no room
         return min(total, _MOST_REGISTERS) if smallest else total
 
     @property
@@ -191,7 +230,7 @@ class MmaSpec(Spec):
     def count(self, work: Work, resources: Counts, steps: Counts) -> None:
         rows, waves, share, busy = work.rows, work.waves, work.share, work.decode + work.tensor
         problem = self.problem
-        rounds = ceil_div(problem.blocks, self.warps_k)
+        rounds = self._rounds
         iterations = ceil_div(rounds, self.depth)
         one_warp = busy * 4 / self.warps_n * rounds / problem.blocks
         resources["latency"] = waves * iterations * 0.6
@@ -233,14 +272,28 @@ class MmaSpec(Spec):
         return sparse or super()._crowdable(blocks, sms)
 
 
+def _run_k(problem: Problem) -> int:
+    return min(problem.group_k, problem.weights.block_k)
+
+
+def _warps(problem: Problem, m: int) -> Sequence[tuple[int, int]]:
+    if problem.batch_invariant and (slices := MmaSpec.fixed_order(problem).slices):
+        return [
+            (warps_n, slices.number) for warps_n in (1, 2, 3, 4, 7, 8) if 2 <= warps_n * slices.number <= 16
+        ]
+    return _FEW_TOKEN_WARPS if m <= 32 else _MANY_TOKEN_WARPS
+
+
 def _candidates(problem: Problem, m: int) -> Iterator[Spec]:
     heights = [next(tokens for tokens in (1, 2, 4, 8, 16, 32) if tokens >= m)] if m <= 32 else [32, 64]
-    stacks = product((1, 2), _FEW_TOKEN_WARPS) if m <= 32 else product((1, 2, 4), _MANY_TOKEN_WARPS)
+    stacks = product((1, 2) if m <= 32 else (1, 2, 4), _warps(problem, m))
     for tokens, (row_tiles, (warps_n, warps_k)) in product(heights, stacks):
         if warps_k > max(2, problem.blocks) or row_tiles * warps_n > 16:
             continue
         rounds = ceil_div(problem.blocks, warps_k)
-        depths = sorted({min(depth, rounds) for depth in (1, 2, 4, 8 if rounds <= 8 else 4)})
+        depths = sorted(
+            {min(depth, rounds) for depth in (1, 2, 4, 8 if rounds <= 8 or problem.batch_invariant else 4)}
+        )
         for depth, fused in product(depths, _fusions(problem, tokens, warps_n)):
             yield MmaSpec(problem, tokens, row_tiles, warps_n, warps_k, depth, fused)
 

@@ -128,7 +128,11 @@ struct Walk {
 
   DEVICE Walk(const Params& p, const Shared& s)
       : p(p), schedule(s.schedule), index(blockIdx.x / (MULTICAST * SPLIT_K)), count(schedule.count(p)),
+{% if spec.slices %}
+        first_step(blockIdx.x % SPLIT_K * OWN_SLICES * SLICE_STEPS), end_step(smaller(first_step + OWN_SLICES * SLICE_STEPS, STEPS)) {}
+{% else %}
         first_step(blockIdx.x % SPLIT_K * STEPS / SPLIT_K), end_step((blockIdx.x % SPLIT_K + 1) * STEPS / SPLIT_K) {}
+{% endif %}
 
   DEVICE bool more() const { return index < count; }
   // A split-K cluster reduces in the rings' memory, so it takes one tile only.
