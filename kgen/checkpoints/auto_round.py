@@ -44,10 +44,8 @@ class AutoRound(Method):
     def __init__(self, settings: Settings) -> None:
         extra = settings.inner("extra_config")
         shared = {key: value for key, value in settings.values.items() if key != "extra_config"}
-        self._usual, self._blocks = (
-            _layout(settings),
-            NameList(f"{each}*" for each in _blocks(settings) or [""]),
-        )
+        self._usual = _layout(settings)
+        self._blocks = NameList(f"{each}*" for each in _blocks(settings) or [""])
         self._own = {
             own: _layout(Settings(shared | extra.inner(own).values, extra.inner(own).path))
             for own in extra.values

@@ -34,10 +34,8 @@ def _layout(group: Settings, whole: Settings) -> Layout:
     if weights.choice("num_bits", [4, 8]) == 4:
         packing = holder.choice("format", ["mxfp4-pack-quantized", "nvfp4-pack-quantized"])
         return _microscaled_layout(packing[:5], weights, inputs)
-    if (
-        holder.choice("format", ["float-quantized", "naive-quantized", "mxfp8-quantized"])
-        == "mxfp8-quantized"
-    ):
+    packing = holder.choice("format", ["float-quantized", "naive-quantized", "mxfp8-quantized"])
+    if packing == "mxfp8-quantized":
         return _microscaled_layout("mxfp8", weights, inputs)
     return _fp8_layout(weights, inputs)
 

@@ -86,11 +86,9 @@ class ModelOpt(Method):
 
 def is_modelopts(config: Mapping[str, Any]) -> bool:
     """Its older releases name no method, and vLLM fills in names of its own."""
-    inner = config.get("quantization")
-    named = config.get("quant_method") or "modelopt"
-    return str(named).startswith("modelopt") and "quant_algo" in (
-        inner if isinstance(inner, Mapping) else config
-    )
+    inner, named = config.get("quantization"), config.get("quant_method") or "modelopt"
+    settings = inner if isinstance(inner, Mapping) else config
+    return str(named).startswith("modelopt") and "quant_algo" in settings
 
 
 def modelopt_method(whole: Settings) -> Method:

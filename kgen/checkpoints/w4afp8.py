@@ -30,9 +30,8 @@ class _ExpertLayout(Layout):
         n, k = len(pairs), 2 * pairs.shape[1]
         codes = stored.fields(pairs, 4, k) ^ 8  # from two's complement
         scales = stored.take(_SCALES, "float", n, ceil_div(k, self.format.group_size))
-        return stored.integers(
-            self.format, codes, scales, None, None, stored.input_scale("input_scale" in stored)
-        )
+        input_scale = stored.input_scale("input_scale" in stored)
+        return stored.integers(self.format, codes, scales, None, None, input_scale)
 
 
 class W4afp8(Method):
@@ -55,6 +54,6 @@ class W4afp8(Method):
     def layout_shown_by(self, stored: Stored) -> Layout | None:
         """Converters differ over shared experts, and over those of multi-token prediction."""
         experts, others = self.layouts
-        return (
-            experts if stored.holds("weight", "int8") else others if stored.holds("weight", "e4m3") else None
-        )
+        if stored.holds("weight", "int8"):
+            return experts
+        return others if stored.holds("weight", "e4m3") else None

@@ -151,16 +151,18 @@ class ModelConfig:
                 f"{self.path} was saved by kgen, which keeps formats with the tensors: name each with "
                 "--scheme, or record a run with KGEN_RECORD and use --manifest"
             )
+        if isinstance(stored, dict) and "expert_dtype" in self.fields:  # as DeepSeek-V4's config class does
+            stored = {"expert_dtype": self.fields["expert_dtype"]} | stored
         try:
             return method_of(stored, f"{path.name}: quantization_config")
         except KgenError as error:
             raise ArgumentError(f"cannot tell a format from {path} ({error}): use --scheme") from error
 
     def _loaded_formats(self, layout: Layout, k: int) -> list[Format]:
-        format = layout.format_at(k)
-        if layout.scales_may_be_float32 or (layout.scales_in_model_type and self._type == "float32"):
-            return [format, weight_format(format).general_format]  # the values decide
-        return [format]
+        weights = weight_format(format := layout.format_at(k))
+        wide = layout.scales_may_be_float32 or (layout.scales_in_model_type and self._type == "float32")
+        values_decide = wide or weights.bounds_scales
+        return list(dict.fromkeys([format, weights.general_format] if values_decide else [format]))
 
 
 def layers_of_shapes(formats: Sequence[Format], shapes: Sequence[Shape]) -> list[Layer]:

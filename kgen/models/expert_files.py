@@ -55,9 +55,7 @@ def _apart(block: Any, tensors: Tensors, load: Load) -> list[Read]:
     }
     for key, tensor in tensors.items():
         expert, part, leaf = (*key.split(".", 2), "", "")[:3]
-        if (
-            leaf == "input_scale"
-        ):  # w4afp8's are named as DeepSeek names the layers, whatever their weights are
+        if leaf == "input_scale":  # w4afp8's go by DeepSeek's names, whatever the weights are called
             part = respelled.get(part, part)
         if (layer := layers.get(f"{expert}.{part}")) is None or leaf in layer:
             raise ArgumentError(f"it has no place for {key}")

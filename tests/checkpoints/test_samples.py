@@ -9,6 +9,7 @@ from kgen.checkpoints.reader import Reader
 from kgen.checkpoints.widening import format_on
 from kgen.formats.spelling import parse_format
 from tests.checkpoints.files import SAMPLES, changed, sample, words
+from tests.emulator import emulated
 from tests.layers import integers, normal, relative_error
 from tests.mock_driver import mocked
 
@@ -30,6 +31,7 @@ FORMATS = {
     "ct_w4a8_asym": "w4a8:group_size=128,symmetric=false",
     "ct_w4afp8": "w4afp8",
     **{f"ct_w{bits}a16": f"w{bits}a16:symmetric=true" for bits in (5, 6, 7)},
+    "fbgemm_fp8": "fp8:weight_scale=row,activation_scale=token",
     "gpt_oss": "mxfp4",
     **{f"gptqmodel_w{bits}": f"w{bits}a16" for bits in (3, 5, 7)},
     "gptqmodel_w4afp8": "w4afp8",
@@ -44,6 +46,8 @@ FORMATS = {
     "sglang_w4afp8": "w4afp8",
 }
 WIDENED = {
+    "fbgemm_fp8": "fp8a16:weight_scale=row",
+    "gptqmodel_w4afp8": "w4a16:symmetric=true",
     "ct_mxfp4xfp8": "mxfp4",
     "ct_w4a8": FORMATS["ct_w4a8"],
     "ct_w4afp8": "w4a16:symmetric=true",
@@ -65,9 +69,8 @@ def decodes_exactly(w, file):
 @pytest.mark.parametrize("name", SAMPLES)
 def test_a_sample_decodes_to_its_writers_values(name):
     w = read(file := sample(name))
-    assert w.format == parse_format(FORMATS[name]) and w.format in [
-        e.format for e in method_of(file.config).layouts
-    ]
+    assert w.format == parse_format(FORMATS[name])
+    assert w.format in [each.format for each in method_of(file.config).layouts]
     if name.startswith("modelopt_nvfp4"):  # three float32 roundings, of which one is the reciprocal's
         assert torch.allclose(w.dequantize(), file.weight, rtol=2**-22, atol=0)
     else:
@@ -91,10 +94,19 @@ def test_a_card_without_fp8_gets_the_same_weights_against_16_bit_tokens(name, ca
     with mocked(capabilities=[card]):
         w = read(file := sample(name))
         assert Reader(file.config).load(file.name, file.tensors).weight.format == w.format
-    assert w.format == parse_format((FORMATS if card == (8, 9) else WIDENED)[name]) and decodes_exactly(
-        w, file
-    )
+    assert w.format == parse_format((FORMATS if card == (8, 9) else WIDENED)[name])
+    assert decodes_exactly(w, file)
     assert w.format == format_on(parse_format(FORMATS[name]), "sm_89" if card == (8, 9) else "sm_80")
+
+
+@pytest.mark.parametrize(
+    ("name", "arch"), [("modelopt_fp8", "sm_80"), ("fbgemm_fp8", "sm_86"), ("ct_w4afp8", "sm_80")]
+)
+def test_such_a_card_runs_them(emulator, name, arch):
+    x = normal(5, 256, dtype=torch.bfloat16)
+    with emulated(arch) as gpu:
+        y = kgen.linear(x, read(file := sample(name)))
+    assert len(gpu.launched) == 1 and relative_error(y, x.float() @ file.weight.float().T) < 2**-8
 
 
 @pytest.mark.parametrize(
@@ -160,13 +172,6 @@ def test_older_compressed_tensors_let_no_code_cross_a_word(bits):
     w = read(file, {"version": "0.17.0"}, weight_packed=words(codes, bits, 32 // bits))
     scales = file.tensors["weight_scale"].float().repeat_interleave(128, 1)
     assert torch.equal(w.dequantize(), (codes.float() - (1 << bits - 1)) * scales)
-
-
-def test_fbgemms_rows():
-    """Its own quantizer needs a GPU. compressed-tensors' channels have the same codes and the same meaning."""
-    file, config = sample("ct_fp8a16_channel"), {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0}
-    w = kgen.from_checkpoint(file.tensors | {"weight_scale": file.tensors["weight_scale"].float()}, config)
-    assert w.format == parse_format(FORMATS["modelopt_fp8_channel"]) and decodes_exactly(w, file)
 
 
 def test_gpt_oss_stacks_are_parted_as_the_docs_show():

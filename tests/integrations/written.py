@@ -119,10 +119,12 @@ def modelopt_nvfp4(name, n, k, seed):
 
 
 def modelopt_fp8(name, n, k, seed):
-    """Each expert has its own input scale."""
+    """Each expert has its own input scale, and keys and values have scales for the cache."""
     codes, scale = normal(n, k, seed=seed).to(torch.float8_e4m3fn), torch.tensor(0.04 + seed % 3 / 100)
     input_scale = torch.tensor(0.05 + seed % 5 / 100 * ("experts" in name))
-    return {"weight": codes, "weight_scale": scale, "input_scale": input_scale}, codes.float() * scale
+    stored = {"weight": codes, "weight_scale": scale, "input_scale": input_scale}
+    stored |= {f"{each}_scale": torch.tensor(0.03) for each in "kv" if name.endswith(f"{each}_proj")}
+    return stored, codes.float() * scale
 
 
 def w4afp8(name, n, k, seed):

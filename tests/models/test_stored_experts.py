@@ -100,6 +100,30 @@ def test_w4afp8_names_its_input_scales_as_deepseek_does(tmp_path):
     assert_prebuild_lists(model, tmp_path)
 
 
+def test_prebuild_lists_the_exact_path_that_one_experts_scales_may_need(tmp_path):
+    def int4(w):
+        scales = w.view(len(w), -1, 64).abs().amax(-1).div(7).half()
+        codes = (w / (wide := scales.repeat_interleave(64, 1))).round()
+        return {"weight": codes.char(), "weight_scale": scales}, codes * wide
+
+    folder = Folder(tmp_path, "qwen3_moe")
+    folder.stored["model.layers.1.mlp.experts.2.up_proj.weight"][5, :64] /= 256
+    group = {"targets": ["Linear"], "weights": {"num_bits": 4, "group_size": 64}}
+    group["input_activations"] = {"num_bits": 8, "strategy": "token", "dynamic": True}
+    settings = {"quant_method": "compressed-tensors", "format": "int-quantized", "ignore": ["lm_head"]}
+    folder.config["dtype"] = "bfloat16"
+    model = folder.pack("_proj", int4).check(settings | {"config_groups": {"all": group}})
+    stacks = [layer.mlp.experts.gate_up.weight for layer in model.model.layers]
+    assert [w.format.scale_bits for w in stacks] == [16, 32]
+    listed = {(w.format, w.shape) for w in ModelConfig.read(tmp_path).weights()}
+    assert listed.issuperset((w.format, w.shape) for w in stacks)
+
+
+def test_prebuild_refuses_fp4_experts_beside_fp8_layers_as_loading_does(fixtures):
+    with pytest.raises(kgen.KgenError, match="expert_dtype = 'fp4' is not supported"):
+        ModelConfig.read(fixtures / "configs/deepseek-ai--DeepSeek-V4-Flash.json").weights()
+
+
 def test_an_interleaved_gate_cannot_have_scale_blocks(tmp_path):
     folder = pack_stacks(Folder(tmp_path, "gpt_oss"), fp8_blocks, lambda leaf, t: (leaf[6:], t.mT))
     with pytest.raises(kgen.KgenError, match="cannot share blocks of scales"):

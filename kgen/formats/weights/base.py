@@ -154,6 +154,16 @@ class WeightFormat:
         """Why these values need `general_format`, if they do."""
         return None
 
+    @property
+    def bounds_scales(self) -> bool:
+        """Whether scales can misfit by how far apart they are, whatever their type."""
+        return False
+
+    @property
+    def wider_format(self) -> Format:
+        """What holds the same codes and scales against 16-bit tokens, for a card that cannot run this."""
+        return self.format
+
     # Quantizing.
 
     def shared_tensors(self, weight: torch.Tensor) -> Tensors:

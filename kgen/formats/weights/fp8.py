@@ -117,6 +117,10 @@ class Fp8(StoredAsOperands, E4m3Weights):
     def tuned_like(self) -> Format:
         return Format(self.name)
 
+    @property
+    def wider_format(self) -> Format:
+        return Format("fp8a16", weight_scale=self.format.weight_scale)
+
     def group_k(self, k: int) -> int:
         return FP8_BLOCK
 

@@ -164,6 +164,9 @@ class Mxfp4Fp8(Mxfp4):
     def general_format(self) -> Format:
         return Format(self.name)
 
+    wider_format = general_format
+    bounds_scales = True
+
     def generalized(self, tensors: Tensors) -> Tensors:
         return {name: tensor for name, tensor in tensors.items() if name != "input_scale"}
 

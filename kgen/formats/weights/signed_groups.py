@@ -62,6 +62,10 @@ class GroupedSigned(GroupedFormat, SignedFormat):
     def general_format(self) -> Format:
         return as_format(self.format, scale_bits=32)
 
+    @property
+    def bounds_scales(self) -> bool:
+        return self._short
+
     def misfit(self, tensors: Tensors) -> str | None:
         if not self._short:
             return None
@@ -217,6 +221,10 @@ class W4AFp8(GroupedFormat):
     @cached_property
     def activations(self) -> ActivationFormat:
         return E4m3Activations()
+
+    @property
+    def wider_format(self) -> Format:
+        return Format("w4a16", group_size=self.format.group_size, symmetric=True)
 
     def quantize(self, rows: torch.Tensor, shared: Tensors) -> Tensors:
         return _quantize_signed(self, rows, True, up_to_bfloat16)

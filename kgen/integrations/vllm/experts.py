@@ -90,9 +90,8 @@ class KgenMoEMethod(FusedMoEMethodBase):
         self._shapes = {_GATE: (whole, hidden_size), _UP: (whole, hidden_size), _DOWN: (hidden_size, whole)}
         self._dtype, self._stacks = params_dtype, stacks.whole_stacks(self._checkpoint, layer, self._prefix)
         if self._stacks:
-            self._inbox = stacks.inbox_for(
-                self._checkpoint, layer, self._stacks, partial(self._take_stack, layer)
-            )
+            take = partial(self._take_stack, layer)
+            self._inbox = stacks.inbox_for(self._checkpoint, layer, self._stacks, take)
         else:
             kinds = self._checkpoint.kinds_under(self._prefix)
             self._inbox = Inbox(partial(self._take, layer), kinds, 3 * num_experts)
@@ -125,10 +124,8 @@ class KgenMoEMethod(FusedMoEMethodBase):
     def _take_stack(self, layer: Any, part: str, tensors: Tensors) -> None:
         projections, count = _STACKS[part], layer.global_num_experts
         n, k = self._shapes[projections[0]]
-        own, shape = (
-            [each for each in range(count) if _local(layer, each) >= 0],
-            (count, len(projections) * n, k),
-        )
+        own = [each for each in range(count) if _local(layer, each) >= 0]
+        shape = count, len(projections) * n, k
         for expert, matrix, bias in stacks.read(self._checkpoint, self._stacks[part], tensors, shape, own):
             for index, projection in enumerate(projections):
                 if bias is not None:
@@ -174,10 +171,8 @@ class KgenMoEMethod(FusedMoEMethodBase):
         with naming_layer(self._prefix):
             if self._options.is_dummy and not hasattr(layer, "matrices"):
                 whole = [self._dummy(layer, each) for each in _PROJECTIONS]
-                zeros = [
-                    torch.zeros(each.shape[0], device=each.device) for each in whole if self.moe.has_bias
-                ]
-                _keep(layer, [self._share(whole, zeros)] * self._count)
+                zeros = [torch.zeros(each.shape[0], device=each.device) for each in whole]
+                _keep(layer, [self._share(whole, zeros if self.moe.has_bias else [])] * self._count)
             if self._projections or self._experts or not hasattr(layer, "matrices"):
                 found = 3 * len(self._experts) + len(self._projections)
                 raise ArgumentError(f"the files must hold {3 * self._count} projections; got {found}")

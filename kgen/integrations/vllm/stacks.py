@@ -65,9 +65,8 @@ def read(
     """Each of the wanted experts, with its matrix and any bias. The gate's rows come first."""
     with naming_layer(stack.name):
         biases = checked_tensor("bias", tensors.pop("bias"), FLOATS, shape[:2]) if "bias" in tensors else None
-        layers = (
-            [] if SAVED_HEADER in tensors else by_expert(stack.name, tensors, shape[0], "weight" in tensors)
-        )
+        transposed = "weight" in tensors  # as the model's floats are, and unlike its `blocks`
+        layers = [] if SAVED_HEADER in tensors else by_expert(stack.name, tensors, shape[0], transposed)
     saved: Any = None if layers else checkpoint.read(stack.name, tensors, shape)
     for expert in wanted:
         bias = None if biases is None else biases[expert]

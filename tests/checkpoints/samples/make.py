@@ -1,17 +1,19 @@
 """Writes the samples in this folder, each with its format's own tools: python make.py [WRITER ...]
 
-It needs compressed-tensors, nvidia-modelopt, auto-round, gptqmodel and sglang, and no GPU. A sample is one
-layer's tensors, and under `expected` what the writer decodes them to. Its header has the settings and the
-writer's version.
+It needs compressed-tensors, nvidia-modelopt, auto-round, gptqmodel, fbgemm-gpu-genai and sglang, and no GPU.
+A sample is one layer's tensors, and under `expected` what the writer decodes them to. Its header has the
+settings and the writer's version.
 """
 
 import ast
 import copy
 import json
+import logging
 import sys
 import tempfile
 from importlib.metadata import distribution, version
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -169,16 +171,41 @@ def gptqmodel():
         save(f"gptqmodel_{name}", "gptqmodel", config.to_dict(), layer.state_dict(), expected)
 
 
-def sglang():
-    """It writes no files, but repacks compressed-tensors' for its kernel. Only that function is loaded."""
-    schemes = "sglang/srt/layers/quantization/compressed_tensors/schemes"
-    source = distribution("sglang").locate_file(f"{schemes}/compressed_tensors_w4a8_fp8_moe.py").read_text()
-    name, scope = "_unpack_repack_int32_to_cutlass_int8", {"torch": torch}
-    exec(
-        ast.unparse(next(each for each in ast.parse(source).body if getattr(each, "name", "") == name)), scope
+def function_of(package, path, name, **scope):
+    """One function of a module that cannot be imported without a GPU."""
+    tree = ast.parse(distribution(package).locate_file(path).read_text())
+    found = next(each for each in tree.body if getattr(each, "name", "") == name)
+    found.decorator_list = []
+    exec(ast.unparse(found), scope := scope | {"torch": torch, "Tensor": torch.Tensor})
+    return scope[name]
+
+
+def fbgemm():
+    """transformers' writer, on FBGEMM's quantizer for the CPU. Its kernels multiply a row by its scale."""
+    with patch("transformers.utils.is_fbgemm_gpu_available", return_value=False):
+        from transformers.integrations import fbgemm_fp8
+
+    fbgemm_fp8.quantize_fp8_per_row = function_of(
+        "fbgemm-gpu-genai",
+        "fbgemm_gpu/experimental/gemm/triton_gemm/fp8_gemm.py",
+        "quantize_fp8_row",
+        logger=logging.getLogger(),
+        get_fp8_constants=lambda: (torch.float8_e4m3fn, None, 448.0, 1e-12),
     )
+    floats = (model := llama()).get_submodule(LAYER).weight
+    written = fbgemm_fp8.FbgemmFp8Quantize(None).convert({f"{LAYER}.weight": [floats]}, model)
+    tensors = {key.removeprefix(f"{LAYER}."): each for key, each in written.items()}
+    expected = tensors["weight"].float() * tensors["weight_scale"]
+    assert (expected - floats).norm() < floats.norm() / 32
+    save("fbgemm_fp8", "fbgemm-gpu-genai", transformers.FbgemmFp8Config().to_dict(), tensors, expected)
+
+
+def sglang():
+    """It writes no files, but repacks compressed-tensors' for its kernel."""
+    path = "sglang/srt/layers/quantization/compressed_tensors/schemes/compressed_tensors_w4a8_fp8_moe.py"
+    repacked = function_of("sglang", path, "_unpack_repack_int32_to_cutlass_int8")
     given = load_file(Path(__file__).with_name("ct_w4a8.safetensors"))
-    tensors = {"weight": scope[name](given["weight_packed"], 4), "weight_scale_inv": given["weight_scale"]}
+    tensors = {"weight": repacked(given["weight_packed"], 4), "weight_scale_inv": given["weight_scale"]}
     tensors["input_scale"] = torch.tensor([0.01], dtype=torch.bfloat16)
     save("sglang_w4afp8", "sglang", {"quant_method": "w4afp8"}, tensors, given["expected"])
 
@@ -196,6 +223,6 @@ def gpt_oss():
 
 
 if __name__ == "__main__":
-    for each in (compressed_tensors, modelopt, auto_round, gptqmodel, gpt_oss, sglang):
+    for each in (compressed_tensors, modelopt, auto_round, gptqmodel, gpt_oss, fbgemm, sglang):
         if each.__name__ in sys.argv[1:] or len(sys.argv) == 1:
             each()
