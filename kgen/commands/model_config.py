@@ -207,8 +207,12 @@ def _uncuttable(format: Format, projection: Projection, tp: int) -> str | None:
     weights, cuts = weight_format(format), []
     if projection.cut == "K" and tp > 1 and weights.activations.mixes_columns:
         return "the rotation mixes all of K"
-    if projection.cut == "K" and not weights.grouped:
-        cuts = [(projection.shape[-1], part.columns) for part in weights.parts(1, 1).values() if part.columns]
+    parts, k = weights.parts(1, 1), projection.shape[-1]
+    if projection.cut == "K" and "g_idx" not in parts:
+        cuts = [(k, part.columns) for part in parts.values() if part.columns]
+    elif projection.cut == "K" and weights.activations.quantized and format.group_size:
+        # Only floats can be gathered, so a cut must suit the smallest group that can repeat the scales.
+        cuts = [(k, min(filter(None, weights.options["group_size"])))]
     if projection.cut == "N":
         cuts = [(each.rows, block) for each in projection.matrices for block in _row_blocks(format)]
     for share, block in cuts:

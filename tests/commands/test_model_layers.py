@@ -2,7 +2,7 @@
 
 import json
 import re
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from unittest.mock import patch
 
 import pytest
@@ -10,7 +10,10 @@ import torch
 
 import kgen
 from kgen import prebuild, tune
+from kgen.checkpoints.methods import method_of
 from kgen.commands.model_config import ModelConfig
+from kgen.formats import weight_format
+from tests.checkpoints.files import sample
 from tests.mock_driver import mocked
 from tests.models.architectures import tiny
 from tests.models.test_other_writers import GPTQ, Folder, by_row, fp8_rows, gptq
@@ -83,6 +86,21 @@ def test_tp_leaves_out_the_shards_that_cannot_be_cut(tmp_path, caplog):
     assert "shares of 192" in caplog.text
     with pytest.raises(kgen.KgenError, match="start must be a multiple of 128"):
         kgen.quantize(torch.ones(512, 768), "fp8").shard(1, 192, 384)
+
+
+@pytest.mark.parametrize("tp", [2, 4, 8, 16])
+@pytest.mark.parametrize("name", ["ct_w4a8", "ct_w4afp8", "ct_mxfp4xfp8", "ct_fp8a16_block", "ct_mxfp8"])
+def test_tp_lists_a_layers_shards_if_and_only_if_they_can_be_cut(name, tp, tmp_path):
+    sizes = {"hidden_size": 2048, "intermediate_size": 384, "num_attention_heads": 16, "num_hidden_layers": 1}
+    settings, k, made = sample(name).config, 384 // tp, set()
+    asked = method_of(settings).layouts[0].format
+    for format in (asked, weight_format(asked).general_format):
+        w = kgen.quantize(torch.ones(8, 384), format)
+        with suppress(kgen.KgenError):
+            shards = [w.shard(1, rank * k, (rank + 1) * k) for rank in range(tp)]
+            made |= {(each.format, len(each.tensors.get("columns", range(k)))) for each in shards}
+    listed = read(tmp_path, sizes | {"quantization_config": settings}).weights(tp)
+    assert {(w.format, w.gemm_k) for w in listed if w.shape == (2048, k)} == made
 
 
 @pytest.mark.parametrize(
