@@ -10,6 +10,7 @@ from kgen.checkpoints.widening import format_on
 from kgen.formats.spelling import parse_format
 from tests.checkpoints.files import SAMPLES, changed, sample, words
 from tests.emulator import emulated
+from tests.integrations.documented import lines_under
 from tests.layers import integers, normal, relative_error
 from tests.mock_driver import mocked
 
@@ -174,17 +175,15 @@ def test_older_compressed_tensors_let_no_code_cross_a_word(bits):
     assert torch.equal(w.dequantize(), (codes.float() - (1 << bits - 1)) * scales)
 
 
-def test_gpt_oss_stacks_are_parted_as_the_docs_show():
-    file = sample("gpt_oss")
-    tensors = {key: each.unflatten(0, (4, 8)) for key, each in file.tensors.items()}
-    gate, up = (
-        kgen.from_checkpoint({key: each[:, start::2] for key, each in tensors.items()}, file.config)
-        for start in (0, 1)
-    )
-    floats = file.weight.float().view(4, 8, 256)
-    assert torch.equal(
-        kgen.Weight.cat([gate, up]).dequantize(), torch.cat([floats[:, ::2], floats[:, 1::2]], 1)
-    )
+def test_gpt_oss_stacks_are_parted_by_the_documented_lines():
+    file, name = sample("gpt_oss"), "model.layers.0.mlp.experts.gate_up_proj"
+    tensors, floats = file.tensors | {"bias": normal(32)}, file.weight.float().view(4, 8, 256)
+    stored = {f"{name}_{key}": each.unflatten(0, (4, 8)) for key, each in tensors.items()}
+    names = {"kgen": kgen, "torch": torch, "stored": stored, "config": file.config}
+    exec(lines_under("gpt-oss", "checkpoints"), names)
+    rows = [0, 2, 4, 6, 1, 3, 5, 7]
+    assert torch.equal(names["gate_up"].dequantize(), floats[:, rows])
+    assert torch.equal(names["bias"], stored[f"{name}_bias"][:, rows])
 
 
 MIXED = {
