@@ -27,6 +27,9 @@ def settings_of_folder(own: Any, read: Callable[[str], Any]) -> tuple[Any, str]:
         raise ArgumentError(
             f"{_MODELOPT} must hold ModelOpt's settings, with a 'quant_algo'; got {modelopt!r:.60}"
         )
+    inner = modelopt.get("quantization")
+    if isinstance(inner, Mapping) and inner["quant_algo"] is None:  # it quantized only the key-value cache
+        return own, "config.json"
     return modelopt, _MODELOPT
 
 

@@ -34,7 +34,8 @@ class MicroscaledLayout(Layout):
             codes = stored.fields(pairs, 4, 2 * pairs.shape[1])
         (n, k), size = codes.shape, self.format.group_size
         has_global = "global_scale" in weight_format(self.format).parts(n, k)
-        scales = stored.take("weight_scale", "e4m3" if has_global else "e8m0", n, ceil_div(k, size))
+        name = stored.first_of("weight_scale", "weight_scale_inv")  # MiniMax's name for the same bytes
+        scales = stored.take(name, "e4m3" if has_global else "e8m0", n, ceil_div(k, size))
         stored.pass_over("input_global_scale")  # the range of FP4 activations
         return stored.weight(
             self.format,

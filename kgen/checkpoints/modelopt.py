@@ -33,7 +33,7 @@ class _RowLayout(Fp8Layout):
 
 class _Nvfp4Layout(MicroscaledLayout):
     def _divisor(self, stored: Stored) -> torch.Tensor:
-        stored.pass_over("input_scale")  # the range of FP4 or FP8 activations
+        stored.pass_over("input_scale")  # the range of FP4 activations
         return stored.scalar("weight_scale_2").float().reciprocal()
 
 

@@ -160,6 +160,12 @@ def test_act_order_keeps_tokens_16_bit_and_drops_their_static_scale():
     )
 
 
+def test_mxfp8_scales_under_minimaxs_name():
+    file = sample("modelopt_mxfp8")
+    file.tensors["weight_scale_inv"] = file.tensors.pop("weight_scale")
+    assert decodes_exactly(read(file), file)
+
+
 def test_mxfp4_scales_too_far_apart_for_fp8_keep_tokens_16_bit():
     file = sample("modelopt_mxfp4_fp8")
     file.tensors["weight_scale"][3, 1] -= 20

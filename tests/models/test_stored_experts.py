@@ -67,6 +67,16 @@ def test_modelopts_mixed_layers_in_either_file(beside, tmp_path):
     assert_prebuild_lists(model, tmp_path)
 
 
+def test_modelopts_file_may_leave_every_weight_in_floats(tmp_path):
+    Folder(tmp_path, "llama")
+    cache_only = {"quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(cache_only))
+    assert isinstance(load(tmp_path, format="w8a16").model.layers[0].mlp.down_proj, kgen.Linear)
+    (tmp_path / "hf_quant_config.json").write_text("{}")
+    with pytest.raises(kgen.KgenError, match="hf_quant_config.json must hold ModelOpt's settings"):
+        load(tmp_path, format="w8a16")
+
+
 @pytest.mark.parametrize(("model_type", "algo"), [("gpt_oss", "NVFP4"), ("llama4_text", "FP8")])
 def test_modelopts_stacks_are_transposed_and_share_their_scalars(model_type, algo, tmp_path):
     def named(leaf, t):
