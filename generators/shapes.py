@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from kgen.common.sizes import round_up
 from kgen.kernels.mainloops import Spec
-from kgen.kernels.mainloops.order import SHORTEST_SLICE
+from kgen.kernels.mainloops.order import least_k
 
 N_EDGES = ("under", "at", "over")
 K_EDGES = ("short", "whole", "long", "ring")
@@ -29,8 +29,8 @@ def _edge_ks(spec: Spec) -> dict[str, int]:
     edges = spec.edge_ks(_LONGEST_K)
     if not spec.slices:
         return edges
-    least = spec.slices.number * SHORTEST_SLICE
-    return edges | {"short": least + 37, "whole": least, "long": 2 * least - 27}
+    least, most = least_k(spec.slices.number), min(least_k(2 * spec.slices.number), _LONGEST_K)
+    return edges | {"short": least + 37, "whole": least, "long": most - 27}
 
 
 def shaped(spec: Spec, n_edge: str, k_edge: str) -> Spec | None:

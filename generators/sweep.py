@@ -34,11 +34,7 @@ Options = dict[str, Any]
 # Where tilings are drawn from. Output is stored one way where N is a multiple of 8, and another elsewhere.
 # Some tilings exist only for a K that fits in shared memory, fills their ring, or is long enough to split.
 _HOME_SHAPES = ((256, 4096), (257, 4096), (256, 8192), (256, 32768))
-_FEW_SLICE_SHAPES = (
-    (256, 512),
-    (256, 1024),
-    (256, 2048),
-)  # batch-invariant tilings suit one number of slices
+_FEW_SLICE_SHAPES = ((256, 256), (256, 1024))  # batch-invariant tilings suit one number of slices
 # One value; ragged and whole chunks; several passes or spans; rows too long for shared memory.
 _QUANTIZER_KS = (1, 37, 128, 1000, 3072, 8192, 20001, 40960)
 _ROUTED_SCHEME = "w8a8"  # sorting and combining know no format, so one with every float type stands for all

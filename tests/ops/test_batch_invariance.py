@@ -131,8 +131,8 @@ def boundaries(layer, arch, sms):
 
 
 ON_GPU = {  # float32 output shows the least change of order, and 16-bit output is stored in other ways
-    "dense": (partial(dense, out_dtype=torch.float32), 1001, 4357, 8192),
-    "gated": (partial(dense, activation="silu", dtype=torch.float16), 8208, 2176, 8192),
+    "dense": (partial(dense, out_dtype=torch.float32), 1001, 8453, 8192),
+    "gated": (partial(dense, activation="silu", dtype=torch.float16), 12304, 2176, 8192),
     "grouped": (partial(grouped, out_dtype=torch.float32), 1100, 2200, 8192),
     "moe": (mixture, 1048, 2200, 8192 // TOP_K),
 }

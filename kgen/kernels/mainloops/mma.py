@@ -12,7 +12,7 @@ from kgen.common.sizes import FLOAT_BYTES, ceil_div, round_up
 from kgen.formats.weights.lanes import SEGMENT_BYTES
 from kgen.jit.program import HOPPER, SHARED_BYTES
 from kgen.kernels.mainloops.base import RESERVED_SHARED_BYTES, SM_REGISTERS, Spec, edges
-from kgen.kernels.mainloops.order import ALTERNATE, HALVES, INTEGERS, ROWS_THAT_FILL_MMA, Order, slices_of
+from kgen.kernels.mainloops.order import ALTERNATE, HALVES, INTEGERS, MMA_ROWS, Order, slices_of
 from kgen.kernels.mainloops.wgmma_rs import WgmmaRsSpec
 from kgen.kernels.mainloops.wgmma_ss import WgmmaSsSpec
 from kgen.kernels.mainloops.work import CYCLES, Counts, Pipeline, Work
@@ -80,7 +80,7 @@ class MmaSpec(Spec):
                 return kind.fixed_order(problem)
         products = INTEGERS if problem.mma_result == "int" else ALTERNATE
         promoted = problem.weights.promoted and not problem.rounds_weights
-        return Order(products, _run_k(problem) * promoted, slices_of(problem, ROWS_THAT_FILL_MMA))
+        return Order(products, _run_k(problem) * promoted, slices_of(problem, MMA_ROWS))
 
     @property
     def keeps_order(self) -> bool:
@@ -100,6 +100,12 @@ class MmaSpec(Spec):
     @property
     def promotes(self) -> bool:
         return super().promotes and not self.scales_operands
+
+    @property
+    def decode_instructions(self) -> float:
+        weights = self.problem.weights
+        trading = self.by_halves * weights.bits / 8  # two for each stored word
+        return super().decode_instructions + trading + (self.scales_operands and weights.promoted)
 
     @property
     def _rounds(self) -> int:

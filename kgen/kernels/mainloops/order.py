@@ -18,10 +18,12 @@ HALVES = (
 ALTERNATE = "alternate"  # every other 8 bytes of a field, on mma.sync
 WGMMA_FP8 = "wgmma_fp8"  # which keeps fewer bits than mma.sync does
 
-ROWS_THAT_FILL_MMA = 16384  # two warps of 16 rows for each quarter of an SM
+# The weight rows that fill a card at few tokens, counting each once for every slice.
+MMA_ROWS = 24576  # three warps of 16 for each quarter of an SM
+WGMMA_ROWS = 8192  # a tile of 64 for each SM
+
 _LIKELY_EXPERTS = 4  # that one token meets
 _MOST_SLICES = 8
-SHORTEST_SLICE = 512
 _STEPS = (512, 256)  # of K, that pipelines like to take at a time
 
 
@@ -41,16 +43,18 @@ class Order(NamedTuple):
 
 
 def slices_of(problem: Problem, rows_that_fill: int) -> Slices | None:
-    """Few tokens need slices to fill a card, and many pay to add them up, so these are the fewest that do.
-
-    `rows_that_fill` counts a weight row once for each slice.
-    """
+    """Few tokens need slices to fill a card, and many pay to add them up, so these are the fewest that do."""
     if problem.rounds_weights:
         return None
     rows, number = problem.n * (min(problem.experts, _LIKELY_EXPERTS) or 1), 1
-    while rows * number < rows_that_fill and 2 * number <= min(_MOST_SLICES, problem.k // SHORTEST_SLICE):
+    while rows * number < rows_that_fill and number < _MOST_SLICES and least_k(2 * number) <= problem.k:
         number *= 2
     return cut(problem, number)
+
+
+def least_k(number: int) -> int:
+    """Adding up many slices costs more for each, so they must be longer to be worth it."""
+    return 128 * number**2
 
 
 def cut(problem: Problem, number: int) -> Slices:

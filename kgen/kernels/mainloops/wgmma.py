@@ -347,8 +347,7 @@ class WgmmaSpec(Spec):
         stagings = sorted({ceil_div(self.pieces, count) for count in rounds}) if self._can_stage else [0]
         clusters = [(1, 1, staging) for staging in stagings]
         clusters += [(1, 2, staging) for staging in stagings if self.tokens >= 128 and m > 128]
-        splits = range(2, self.slices.number + 1) if self.slices else _SPLITS
-        clusters += [(split, 1, 0) for split in splits if tiles * split <= 2 * sms]
+        clusters += [(split, 1, 0) for split in _SPLITS if tiles * split <= 2 * sms]
         tile = partial(type(self), problem, self.warpgroups, self.row_tiles, self.columns, blocks=self.blocks)
         for (split, pair, staging), resident in product(clusters, (1, 2)):
             yield tile(split=split, pair=pair, resident=resident, staging=staging)

@@ -7,14 +7,13 @@ from dataclasses import dataclass
 from itertools import product
 from typing import ClassVar
 
-from kgen.kernels.mainloops.order import HALVES, INTEGERS, ROWS_THAT_FILL_MMA, WGMMA_FP8, Order, slices_of
+from kgen.kernels.mainloops.order import HALVES, INTEGERS, MMA_ROWS, WGMMA_FP8, WGMMA_ROWS, Order, slices_of
 from kgen.kernels.mainloops.wgmma import WgmmaSpec, token_tiles
 from kgen.kernels.problem import Problem
 
 _TOKENS = (8, 16, 32, 64, 96, 128, 160, 192, 224, 256)
 _MOST_PROMOTED = 64  # tokens: up to here, promoting takes fewer instructions than scaling in the decoder
 _LONGEST_RUN = 128  # of products before a promotion: FP8 tensor cores keep only 14 bits
-_ROWS_THAT_FILL = 8192  # a card, in tiles of 64
 
 
 @dataclass(frozen=True)
@@ -37,11 +36,11 @@ class WgmmaRsSpec(WgmmaSpec):
     @classmethod
     def fixed_order(cls, problem: Problem) -> Order:
         if not problem.activations.quantized:
-            return Order(HALVES, 0, slices_of(problem, ROWS_THAT_FILL_MMA))
+            return Order(HALVES, 0, slices_of(problem, MMA_ROWS))
         run_k = 0 if problem.rounds_weights else min(problem.group_k, _LONGEST_RUN)
         if problem.mma_result == "int":
-            return Order(INTEGERS, run_k, slices_of(problem, ROWS_THAT_FILL_MMA))
-        return Order(WGMMA_FP8, run_k, slices_of(problem, _ROWS_THAT_FILL))
+            return Order(INTEGERS, run_k, slices_of(problem, MMA_ROWS))
+        return Order(WGMMA_FP8, run_k, slices_of(problem, WGMMA_ROWS))
 
     @property
     def mma_columns(self) -> int:

@@ -11,13 +11,12 @@ from typing import ClassVar
 from kgen.common.forks import cached_property
 from kgen.common.sizes import ceil_div, round_up
 from kgen.formats.activations.e4m3 import FP8_BLOCK
-from kgen.kernels.mainloops.order import WGMMA_FP8, Order, slices_of
+from kgen.kernels.mainloops.order import WGMMA_FP8, WGMMA_ROWS, Order, slices_of
 from kgen.kernels.mainloops.wgmma import WgmmaSpec, token_tiles
 from kgen.kernels.problem import Problem
 
 _CHANNELS = (32, 48, 64, 96, 112, 128, 192, 256)
 _STACKS = {64: (1, 1), 128: (2, 1), 192: (3, 1), 256: (2, 2)}  # by tokens: warpgroups and row tiles
-_ROWS_THAT_FILL = 4096  # a card, in tiles of 32
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,7 @@ class WgmmaSsSpec(WgmmaSpec):
 
     @classmethod
     def fixed_order(cls, problem: Problem) -> Order:
-        return Order(WGMMA_FP8, problem.group_k, slices_of(problem, _ROWS_THAT_FILL))
+        return Order(WGMMA_FP8, problem.group_k, slices_of(problem, WGMMA_ROWS))
 
     @property
     def run_columns(self) -> int:
