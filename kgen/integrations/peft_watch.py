@@ -31,7 +31,7 @@ class _Finder:
                     _join()
 
             spec.loader.exec_module = run_and_join
-        return spec  # type: ignore[no-any-return]
+        return spec
 
 
 if "peft" in sys.modules:
