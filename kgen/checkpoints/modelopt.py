@@ -33,7 +33,7 @@ class _RowLayout(Fp8Layout):
 
 class _Nvfp4Layout(MicroscaledLayout):
     def _divisor(self, stored: Stored) -> torch.Tensor:
-        stored.pass_over("input_scale")  # the range of FP4 or FP8 activations
+        stored.pass_over("input_scale")  # the range of FP4 activations
         return stored.scalar("weight_scale_2").float().reciprocal()
 
 
@@ -86,11 +86,9 @@ class ModelOpt(Method):
 
 def is_modelopts(config: Mapping[str, Any]) -> bool:
     """Its older releases name no method, and vLLM fills in names of its own."""
-    inner = config.get("quantization")
-    named = config.get("quant_method") or "modelopt"
-    return str(named).startswith("modelopt") and "quant_algo" in (
-        inner if isinstance(inner, Mapping) else config
-    )
+    inner, named = config.get("quantization"), config.get("quant_method") or "modelopt"
+    settings = inner if isinstance(inner, Mapping) else config
+    return str(named).startswith("modelopt") and "quant_algo" in settings
 
 
 def modelopt_method(whole: Settings) -> Method:

@@ -58,6 +58,11 @@ class WgmmaSpec(Spec):
         return self.rows if self.decodes else self.columns
 
     @property
+    def mma_columns(self) -> int:
+        """The width of one wgmma."""
+        return self.columns
+
+    @property
     def cluster(self) -> int:
         return self.pair * self.split
 
@@ -278,7 +283,7 @@ class WgmmaSpec(Spec):
             return f"{self.mainloop} does not serve this format, or this is not sm_90a"
         if min(self.warpgroups, self.row_tiles, self.columns, self.cluster, self.blocks, self.resident) < 1:
             return "its sizes must be positive"
-        if self.columns % (16 if problem.operand == "i8" and self.columns > 32 else 8):
+        if self.mma_columns % (16 if problem.operand == "i8" and self.mma_columns > 32 else 8):
             return "wgmma has no such width"
         if self._out_columns % 8:
             return "each part of its weights must fill whole swizzle atoms"
@@ -342,8 +347,7 @@ class WgmmaSpec(Spec):
         stagings = sorted({ceil_div(self.pieces, count) for count in rounds}) if self._can_stage else [0]
         clusters = [(1, 1, staging) for staging in stagings]
         clusters += [(1, 2, staging) for staging in stagings if self.tokens >= 128 and m > 128]
-        splits = range(2, self.slices.number + 1) if self.slices else _SPLITS
-        clusters += [(split, 1, 0) for split in splits if tiles * split <= 2 * sms]
+        clusters += [(split, 1, 0) for split in _SPLITS if tiles * split <= 2 * sms]
         tile = partial(type(self), problem, self.warpgroups, self.row_tiles, self.columns, blocks=self.blocks)
         for (split, pair, staging), resident in product(clusters, (1, 2)):
             yield tile(split=split, pair=pair, resident=resident, staging=staging)

@@ -8,13 +8,12 @@ from itertools import product
 from typing import ClassVar
 
 from kgen.kernels.mainloops.base import MOST_PROMOTED
-from kgen.kernels.mainloops.order import HALVES, INTEGERS, ROWS_THAT_FILL_MMA, WGMMA_FP8, Order, slices_of
+from kgen.kernels.mainloops.order import HALVES, INTEGERS, MMA_ROWS, WGMMA_FP8, WGMMA_ROWS, Order, slices_of
 from kgen.kernels.mainloops.wgmma import WgmmaSpec, token_tiles
 from kgen.kernels.problem import Problem
 
 _TOKENS = (8, 16, 32, 64, 96, 128, 160, 192, 224, 256)
 _LONGEST_RUN = 128  # of products before a promotion: FP8 tensor cores keep only 14 bits
-_ROWS_THAT_FILL = 8192  # a card, in tiles of 64
 
 
 @dataclass(frozen=True)
@@ -37,11 +36,17 @@ class WgmmaRsSpec(WgmmaSpec):
     @classmethod
     def fixed_order(cls, problem: Problem) -> Order:
         if not problem.activations.quantized:
-            return Order(HALVES, 0, slices_of(problem, ROWS_THAT_FILL_MMA))
+            return Order(HALVES, 0, slices_of(problem, MMA_ROWS))
         run_k = 0 if problem.rounds_weights else min(problem.group_k, _LONGEST_RUN)
         if problem.mma_result == "int":
-            return Order(INTEGERS, run_k, slices_of(problem, ROWS_THAT_FILL_MMA))
-        return Order(WGMMA_FP8, run_k, slices_of(problem, _ROWS_THAT_FILL))
+            return Order(INTEGERS, run_k, slices_of(problem, MMA_ROWS))
+        return Order(WGMMA_FP8, run_k, slices_of(problem, WGMMA_ROWS))
+
+    @property
+    def mma_columns(self) -> int:
+        """A tile with no room for all of its partial results beside its accumulators takes two passes."""
+        crowded = self.promotes and self.columns * self.row_tiles * self.warpgroups * self.resident >= 352
+        return self.columns // 2 if crowded and self.columns >= 128 else self.columns
 
     @property
     def run_fields(self) -> int:
@@ -58,9 +63,13 @@ class WgmmaRsSpec(WgmmaSpec):
     @property
     def own_registers(self) -> int:
         problem, weights = self.problem, self.problem.weights
-        tile = self.columns // 2 + 16 * self.batch_fields + weights.block_bytes // 8 + 2 * weights.group_bytes
+        words = min(
+            weights.block_bytes // 8, 48
+        )  # a longer block's first words are spent before its last come
+        tile = self.columns // 2 + 16 * self.batch_fields + words + 2 * weights.group_bytes
         if self.promotes:  # and ptxas converts many integer results before it uses any
-            tile += self.columns // 2 + self.columns // 8 * (problem.mma_result == "int")
+            tile += self.mma_columns // 2 + self.mma_columns // 8 * (problem.mma_result == "int")
+            tile -= 24 * (self.mma_columns < self.columns)  # it keeps neither words nor groups
         # These spill without a wider margin, at some shapes.
         crowded = weights.bits == 8 and weights.group_bytes >= 8
         scaled_bytes = weights.grouped and problem.activations.quantized
