@@ -178,7 +178,7 @@ class MultistageSpec(Spec):
             ceil_div(4 * self.channels, self.threads) * (weights.block_bytes // 16 + 4) * self.relays_weights
         )
         margin = 56 + 8 * (weights.fields > 4 or words > 2)  # ptxas decodes further ahead
-        margin += 56 * (not problem.weights_aligned)  # a register for each byte in flight
+        margin += 48 * (not problem.weights_aligned)  # a register for each byte in flight
         margin += 48 * (self.arch in HUNGRY_TARGETS and problem.operand == "e4m3")  # widened to 16 bits
         return accumulators + operands + relayed + margin
 
