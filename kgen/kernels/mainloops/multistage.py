@@ -22,8 +22,9 @@ from kgen.kernels.problem import Problem
 from kgen.kernels.routing import busiest, likely_token_tiles, most_token_tiles, weights_read
 
 _MOST_STAGES = 8
-_MOST_SPLIT = 16
+_MOST_PIECES = 16
 _PIECES = (1, 2, 4, 8)
+_PAYING_K = 1024  # the shortest piece that is nearly always worth its partial results
 # Tokens and channels of a tile, and its warps along M, N and K.
 _TILES = (
     (64, 64, 1, 2, 2),
@@ -154,10 +155,13 @@ class MultistageSpec(Spec):
         return next((count for count in range(_MOST_STAGES, 2, -1) if self._shared_bytes(count) <= room), 2)
 
     @property
+    def _steps(self) -> int:
+        return 2 * self.fields // self.warps_k
+
+    @property
     def shares(self) -> int:
         """The steps over which a stage's copies start. Two stages leave no slack for late ones."""
-        steps = 2 * self.fields // self.warps_k
-        return steps if self.stages > 2 else ceil_div(steps, 2)
+        return self._steps if self.stages > 2 else ceil_div(self._steps, 2)
 
     @property
     def weight_stages(self) -> int:
@@ -177,7 +181,9 @@ class MultistageSpec(Spec):
         relayed = (
             ceil_div(4 * self.channels, self.threads) * (weights.block_bytes // 16 + 4) * self.relays_weights
         )
-        margin = 56 + 8 * (weights.fields > 4 or words > 2)  # ptxas decodes further ahead
+        margin = 56 + 8 * (words > 2) + 16 * (weights.fields > 4)  # ptxas decodes further ahead
+        if not self.promotes:  # and loads a long stage's operands all at once
+            margin += max(0, self._steps - 2) * (4 * self.row_tiles + 2 * self.octets)
         margin += 48 * (not problem.weights_aligned)  # a register for each byte in flight
         margin += 48 * (self.arch in HUNGRY_TARGETS and problem.operand == "e4m3")  # widened to 16 bits
         return accumulators + operands + relayed + margin
@@ -192,8 +198,8 @@ class MultistageSpec(Spec):
             return "at most two warps share a field, and a block has at most 1024 threads"
         if weights.fields % self.fields or self.fields & (self.fields - 1):
             return "a stage must be a power of two of fields, and divide a block"
-        if self.pieces > min(problem.blocks, _MOST_SPLIT):
-            return f"split-K takes up to {_MOST_SPLIT} blocks, with some of K for each"
+        if self.pieces > min(problem.blocks, _MOST_PIECES):
+            return f"split-K takes up to {_MOST_PIECES} blocks, with some of K for each"
         if self.promotes and problem.group_k * problem.activations.operand_bytes <= 32 * self.warps_k:
             return "a promoted group must give each warp two steps"
         if weights.grouped and weights.group_bytes % 4:
@@ -214,7 +220,9 @@ class MultistageSpec(Spec):
     @classmethod
     def candidates(cls, problem: Problem, m: int, alone: bool) -> Iterator[Spec]:
         tokens = busiest(problem, m)
-        for tile, fields, pieces, resident in product(_TILES, (1, 2, 4), _PIECES, (1, 2)):
+        # The first wins a tie, where the typical card splits nothing. It should serve other cards and other M.
+        splits = sorted(_PIECES, key=lambda pieces: (pieces > max(1, problem.k // _PAYING_K), -pieces))
+        for tile, fields, pieces, resident in product(_TILES, (1, 2, 4), splits, (1, 2)):
             if tokens > tile[0] // 2:
                 yield cls(problem, *tile, fields, pieces, resident)
 
