@@ -89,7 +89,8 @@ def test_fbgemms_stacks(tmp_path):
 
 
 def test_w4afp8_names_its_input_scales_as_deepseek_does(tmp_path):
-    folder = Folder(tmp_path, "qwen3_moe").pack("experts.*_proj", made_up(w4afp8)).pack("_proj", fp8_blocks)
+    folder = Folder(tmp_path, "qwen3_moe").pack("experts.*_proj", made_up(w4afp8))
+    folder.pack("attn.*_proj", fp8_blocks)
     for name in [name for name in folder.stored if name.endswith("input_scale")]:
         theirs = name.replace("gate_proj", "w1").replace("up_proj", "w3").replace("down_proj", "w2")
         folder.stored[theirs] = folder.stored.pop(name)
@@ -97,6 +98,30 @@ def test_w4afp8_names_its_input_scales_as_deepseek_does(tmp_path):
     scales = [t for name, t in folder.stored.items() if re.search(r"layers\.0.*w[13]\.input_scale", name)]
     assert model.model.layers[0].mlp.experts.gate_up.weight.state_dict()["input_scale"] == max(scales)
     assert_prebuild_lists(model, tmp_path)
+
+
+def test_prebuild_lists_the_exact_path_that_one_experts_scales_may_need(tmp_path):
+    def int4(w):
+        scales = w.view(len(w), -1, 64).abs().amax(-1).div(7).half()
+        codes = (w / (wide := scales.repeat_interleave(64, 1))).round()
+        return {"weight": codes.char(), "weight_scale": scales}, codes * wide
+
+    folder = Folder(tmp_path, "qwen3_moe")
+    folder.stored["model.layers.1.mlp.experts.2.up_proj.weight"][5, :64] /= 256
+    group = {"targets": ["Linear"], "weights": {"num_bits": 4, "group_size": 64}}
+    group["input_activations"] = {"num_bits": 8, "strategy": "token", "dynamic": True}
+    settings = {"quant_method": "compressed-tensors", "format": "int-quantized", "ignore": ["lm_head"]}
+    folder.config["dtype"] = "bfloat16"
+    model = folder.pack("_proj", int4).check(settings | {"config_groups": {"all": group}})
+    stacks = [layer.mlp.experts.gate_up.weight for layer in model.model.layers]
+    assert [w.format.scale_bits for w in stacks] == [16, 32]
+    listed = {(w.format, w.shape) for w in ModelConfig.read(tmp_path).weights()}
+    assert listed.issuperset((w.format, w.shape) for w in stacks)
+
+
+def test_prebuild_refuses_fp4_experts_beside_fp8_layers_as_loading_does(fixtures):
+    with pytest.raises(kgen.KgenError, match="expert_dtype = 'fp4' is not supported"):
+        ModelConfig.read(fixtures / "configs/deepseek-ai--DeepSeek-V4-Flash.json").weights()
 
 
 def test_an_interleaved_gate_cannot_have_scale_blocks(tmp_path):
@@ -108,7 +133,7 @@ def test_an_interleaved_gate_cannot_have_scale_blocks(tmp_path):
 def test_fp8_files_and_saves_load_as_fp8a16_where_the_card_has_no_fp8(tmp_path):
     folder = Folder(tmp_path, "qwen3_moe").pack("_proj", fp8_blocks)
     (usual := folder.load(FP8)).save_pretrained(tmp_path / "saved")
-    with mocked(capability=(8, 6)):
+    with mocked(capabilities=[(8, 6)]):
         models = [load(path, device="cpu") for path in (tmp_path, tmp_path / "saved")]
     for model in models:
         got, expected = (each.model.layers[0].mlp.experts.down.weight for each in (model, usual))
