@@ -176,11 +176,11 @@ def humming(model: Model, scheme: str, x: torch.Tensor, routes: Routes) -> Varia
         }
         y, steps = x, [(first, first_weights, model.top_k, {}), (second, second_weights, 1, gated)]
         for (own, tensors, top_k, gate), tuning, height in zip(steps, shipped, heights):
-            y, scales, _ = may_process_input(own.humming_config, y, use_pdl=pdl or None, **gate)
+            y, by_group, by_token = may_process_input(own.humming_config, y, use_pdl=pdl or None, **gate)
             y = humming_forward(
                 own.humming_config,
                 y,
-                input_scale=scales,
+                input_scale=by_token if by_group is None else by_group,
                 locks=own.locks,
                 top_k=top_k,
                 valid_shape_m=rows,

@@ -37,6 +37,8 @@ def _check_gemm(spec: Spec, device: torch.device, seed: int, crowd: bool) -> str
     trial = Trial(spec, max(m for _, m in runs), Dice(seed, device), device)
     problem = spec.problem
     stray = trial.products.square().mean().sqrt() * _SLACK[problem.operand]
+    if problem.operand == "e4m3" and not problem.weights.promoted and device.type == "cuda":
+        stray *= max(1, problem.k / 128) ** 0.5  # it truncates all along K, and not in runs of 128
     for turn, (share, m) in enumerate(runs):
         out, expected = trial.run(share, m, turn), trial.expected(m, turn)
         y = out.matrix

@@ -27,6 +27,8 @@ FORMATS = [
     Format("fp8", weight_scale="row", activation_scale="token"),
     Format("fp8", weight_scale="tensor", ue8m0=True),
     Format("fp8a16", weight_scale="tensor"),
+    Format("w4afp8", fast_accum=True),
+    Format("mxfp4", activations="fp8", fast_accum=True),
     Format("w2a8", group_size=64, symmetric=False, scale_bits=32),
 ]
 formats = st.sampled_from(FORMATS)

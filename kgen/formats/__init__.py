@@ -12,7 +12,17 @@ from kgen.formats.activations.int8 import Int8Activations
 from kgen.formats.format import Format
 from kgen.formats.parts import SHARED, Part
 from kgen.formats.registry import SCHEMES, class_of
-from kgen.formats.weights import binary, codebook, fp8, microscaled, signed, signed_groups, table, unsigned
+from kgen.formats.weights import (
+    binary,
+    codebook,
+    fp8,
+    microscaled,
+    signed,
+    signed_groups,
+    table,
+    unsigned,
+    w4afp8,
+)
 from kgen.formats.weights.base import WeightFormat
 from kgen.formats.weights.grouped import GroupedFormat
 from kgen.formats.weights.levels import LevelFormat
@@ -69,7 +79,7 @@ def weight_format(format: Format) -> WeightFormat:
 
 for _scheme in (
     codebook.W4A4,
-    *(signed_groups.GroupedW2A8, signed_groups.GroupedW4A8, signed.W8A8, signed_groups.W4AFp8),
+    *(signed_groups.GroupedW2A8, signed_groups.GroupedW4A8, signed.W8A8, w4afp8.W4AFp8),
     *(binary.W1A16, unsigned.W2A16, unsigned.W3A16, unsigned.W4A16),
     *(unsigned.W5A16, unsigned.W6A16, unsigned.W7A16, unsigned.W8A16),
     *(fp8.Fp8, fp8.Fp8A16, microscaled.Mxfp8),

@@ -38,6 +38,16 @@ def from_lanes(blocks: torch.Tensor, bits: int, lane_bytes: int) -> torch.Tensor
     return by_field
 
 
+def to_words(blocks: torch.Tensor, fields: int) -> torch.Tensor:
+    """For decoders that make an 8-bit operand word with prmt: [rows, blocks, words, fields, 4 codes]."""
+    return blocks.unflatten(-1, (fields, -1, 4)).transpose(-3, -2)
+
+
+def from_words(words: torch.Tensor) -> torch.Tensor:
+    """The inverse, as [rows, codes]."""
+    return words.transpose(-3, -2).flatten(1)
+
+
 def _geometry(block_k: int, bits: int, lane_bytes: int) -> tuple[torch.dtype, int, int, int]:
     """A lane's type, the whole codes in a lane, and the segments and the fields of a block."""
     segments, fields = block_k * bits // 8 // SEGMENT_BYTES, block_k * lane_bytes // SEGMENT_BYTES

@@ -22,6 +22,7 @@ from kgen.formats.activations.base import ActivationFormat
 from kgen.formats.activations.e4m3 import E4m3Activations
 from kgen.formats.format import Format
 from kgen.formats.parts import Dice, Part, Tensors
+from kgen.formats.weights import lanes
 from kgen.formats.weights.base import WeightFormat
 from kgen.formats.weights.fp8 import check_e4m3, random_e4m3
 from kgen.formats.weights.grouped import GroupedFormat
@@ -136,11 +137,13 @@ class _Ue8m0Scaled(MicroscaledFormat):
 
 class Mxfp4(_Ue8m0Scaled, _E2m1):
     name = "mxfp4"
-    options = {"group_size": (32,), "activations": (None, "fp8")}
+    options = {"group_size": (32,), "activations": (None, "fp8"), "fast_accum": (False, True)}
 
     @classmethod
     def variant(cls, format: Format) -> type[WeightFormat]:
-        return Mxfp4Fp8 if format.activations else cls
+        if format.fast_accum and not format.activations:
+            raise ArgumentError("fast_accum must be False unless activations='fp8'; got True")
+        return FastMxfp4Fp8 if format.fast_accum else Mxfp4Fp8 if format.activations else cls
 
     def scales_for(self, largest: torch.Tensor) -> torch.Tensor:
         # Up to 7 times the scale, clipping to 6 costs no more than rounding with twice the scale would.
@@ -155,6 +158,7 @@ class Mxfp4Fp8(Mxfp4):
     scale_rule = "formats/scales/lifted.cuh"
     decode_instructions = 6.0
     promoted = True
+    reach = "run of 128 weights"  # over which one scale is the largest
 
     @cached_property
     def activations(self) -> ActivationFormat:
@@ -181,8 +185,8 @@ class Mxfp4Fp8(Mxfp4):
         if torch.equal(self._fitted(tensors["scales"]), tensors["scales"]):
             return None
         return (
-            f"activations='fp8' takes scales that are within 2^{_TOP_LIFT} of the largest in their run of "
-            f"{self.block_k} weights; got smaller ones, which kgen will not round: pass activations=None"
+            f"activations='fp8' takes scales that are within 2^{_TOP_LIFT} of the largest in their "
+            f"{self.reach}; got smaller ones, which kgen will not round: pass activations=None"
         )
 
     def completed(self, tensors: Tensors) -> Tensors:
@@ -203,7 +207,7 @@ class Mxfp4Fp8(Mxfp4):
         return tensors | {"scales": (1 << dice.integers(0, _TOP_LIFT + 1, *shape)) / (1 << _TOP_LIFT + 4)}
 
     def pack_codes(self, codes: torch.Tensor) -> torch.Tensor:
-        by_word = in_groups(codes, self.block_k).unflatten(-1, (self.fields, -1, 4)).transpose(-3, -2)
+        by_word = lanes.to_words(in_groups(codes, self.block_k), self.fields)
         signs = by_word >> 3
         words = to_nibbles((by_word & 7).flatten(-2)) | signs[..., 0, :] << 7 | signs[..., 1, :] << 3
         return words.flatten(1)
@@ -211,14 +215,12 @@ class Mxfp4Fp8(Mxfp4):
     def unpack_codes(self, packed: torch.Tensor) -> torch.Tensor:
         words = packed.view(len(packed), -1, self.block_bytes // 4, 4)
         signs = torch.stack((words >> 4, words), dim=-2) & 8
-        by_word = from_nibbles(words & 0x77, 8).unflatten(-1, (self.fields, 4)) | signs
-        return by_word.transpose(-3, -2).flatten(1)
+        return lanes.from_words(from_nibbles(words & 0x77, 8).unflatten(-1, (self.fields, 4)) | signs)
 
     def to_words(self, parts: Tensors) -> tuple[torch.Tensor, torch.Tensor]:
-        exponents = in_groups(self.to_bytes(parts["scales"]), self.group_bytes).int()
-        tops = exponents.amax(-1, keepdim=True)
-        lifts = (exponents - tops + _TOP_LIFT).clamp_(min=0)  # only padding is below
-        words, factors = GroupedFormat.to_words(self, {"scales": self.from_bytes(tops[..., 0].byte())})
+        scales, tops = parts["scales"], self._tops(parts["scales"])
+        lifts = in_groups(self.to_bytes(scales).int() - self.to_bytes(tops) + _TOP_LIFT, self.group_bytes)
+        words, factors = self._top_words(tops[:, :: self.group_bytes].contiguous())
         return words | (lifts << self._lift_places(lifts)).sum(-1, dtype=torch.int32), factors
 
     def from_words(self, words: torch.Tensor, packed: Tensors, k: int) -> Tensors:
@@ -228,8 +230,24 @@ class Mxfp4Fp8(Mxfp4):
             "scales": self.from_bytes(exponents.byte().flatten(1)[:, : ceil_div(k, self.format.group_size)])
         }
 
+    def _top_words(self, tops: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return GroupedFormat.to_words(self, {"scales": tops})
+
     def _lift_places(self, like: torch.Tensor) -> torch.Tensor:
         return 4 * torch.arange(self.group_bytes, dtype=torch.int32, device=like.device)
+
+
+class FastMxfp4Fp8(Mxfp4Fp8):
+    """Shares are of the row's largest scale, so the tensor cores can add up all of K."""
+
+    promoted = False
+    reach = "row"
+
+    def _tops(self, scales: torch.Tensor) -> torch.Tensor:
+        return scales.amax(1, keepdim=True).expand_as(scales)
+
+    def _top_words(self, tops: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return torch.ones_like(tops).view(torch.int32), tops[:, 0].clone()
 
 
 class Mxfp8(_Ue8m0Scaled):

@@ -1,4 +1,4 @@
-"""w2a8, w4a8 and w4afp8: signed integers with a scale for each group, against 8-bit tokens."""
+"""w2a8 and w4a8: signed integers with a scale for each group, against int8 tokens."""
 
 from __future__ import annotations
 
@@ -6,11 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar
 
-from kgen.common.forks import cached_property
 from kgen.common.lazy import torch
 from kgen.common.tensors import in_groups, row_chunks
-from kgen.formats.activations.base import ActivationFormat
-from kgen.formats.activations.e4m3 import E4m3Activations
 from kgen.formats.format import Format, as_format
 from kgen.formats.parts import Dice, Part, Tensors
 from kgen.formats.weights.base import WeightFormat
@@ -80,9 +77,9 @@ class GroupedSigned(GroupedFormat, SignedFormat):
         stray = (used < floors).sum() * _FEW > used.numel()
         if stray or (used < (floors / _FURTHER).clamp_min(_LEAST_SCALE)).any():
             return (
-                f"scale_bits=16 takes scales of at least 2^-100 and 1/{self._span} of their row's largest, or "
-                f"for one in {_FEW} 1/{self._span * _FURTHER}; got smaller ones, which kgen will not round: "
-                "pass scale_bits=32"
+                f"scale_bits=16 takes scales of at least 2^-100 and 1/{self._span} of their row's largest, "
+                f"or for one in {_FEW} 1/{self._span * _FURTHER}; got smaller ones, which kgen will not "
+                "round: pass scale_bits=32"
             )
         return None
 
@@ -106,7 +103,7 @@ class GroupedSigned(GroupedFormat, SignedFormat):
         return torch.maximum(scales, self._floors(scales))
 
     def quantize(self, rows: torch.Tensor, shared: Tensors) -> Tensors:
-        return _quantize_signed(self, rows, self.format.symmetric, self._fitted)
+        return quantize_signed(self, rows, self.format.symmetric, self._fitted)
 
     def random(self, dice: Dice, n: int, k: int) -> Tensors:
         """Whole numbers of int8's steps, since each row's first group brings its largest weight near 127."""
@@ -209,36 +206,7 @@ class GroupedW4A8(GroupedSigned):
     by_row, with_zeros = W4A8, AsymmetricW4A8
 
 
-class W4AFp8(GroupedFormat):
-    """FP8 MMA results must be promoted every 128 products anyway, so they take the scales exactly."""
-
-    name, bits = "w4afp8", 4
-    options = {"group_size": (128, 64, None)}
-    code_dtype = "int8"
-    decoder = "formats/decoders/zigzag.cuh"
-    decode_instructions = 4.0
-
-    @cached_property
-    def activations(self) -> ActivationFormat:
-        return E4m3Activations()
-
-    @property
-    def wider_format(self) -> Format:
-        return Format("w4a16", group_size=self.format.group_size, symmetric=True)
-
-    def quantize(self, rows: torch.Tensor, shared: Tensors) -> Tensors:
-        return _quantize_signed(self, rows, True, up_to_bfloat16)
-
-    def pack_codes(self, codes: torch.Tensor) -> torch.Tensor:
-        signed = codes.view(torch.int8)
-        return super().pack_codes((signed << 1 ^ signed >> 7).view(torch.uint8))
-
-    def unpack_codes(self, packed: torch.Tensor) -> torch.Tensor:
-        zigzag = super().unpack_codes(packed)
-        return zigzag >> 1 ^ (zigzag & 1) * 0xFF
-
-
-def _quantize_signed(weights: GroupedFormat, rows: torch.Tensor, symmetric: bool, fitted: Fit) -> Tensors:
+def quantize_signed(weights: GroupedFormat, rows: torch.Tensor, symmetric: bool, fitted: Fit) -> Tensors:
     tensors, middle = quantize_range(weights, rows, symmetric, fitted), 1 << (weights.bits - 1)
     zeros = {} if symmetric else {"zeros": tensors["zeros"] - middle}
     return {"codes": tensors["codes"].sub_(middle), "scales": tensors["scales"], **zeros}

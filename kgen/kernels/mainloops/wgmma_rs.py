@@ -12,7 +12,7 @@ from kgen.kernels.mainloops.wgmma import WgmmaSpec, token_tiles
 from kgen.kernels.problem import Problem
 
 _TOKENS = (8, 16, 32, 64, 96, 128, 160, 192, 224, 256)
-_MOST_PROMOTED = 64  # tokens: up to here, promoting takes fewer instructions than scaling in the decoder
+_MOST_PROMOTED = 32  # tokens: up to here, promoting is no slower than scaling in the decoder
 _LONGEST_RUN = 128  # of products before a promotion: FP8 tensor cores keep only 14 bits
 _ROWS_THAT_FILL = 8192  # a card, in tiles of 64
 
@@ -38,7 +38,7 @@ class WgmmaRsSpec(WgmmaSpec):
     def fixed_order(cls, problem: Problem) -> Order:
         if not problem.activations.quantized:
             return Order(HALVES, 0, slices_of(problem, ROWS_THAT_FILL_MMA))
-        run_k = 0 if problem.rounds_weights else min(problem.group_k, _LONGEST_RUN)
+        run_k = min(problem.group_k, _LONGEST_RUN) * (problem.weights.promoted and not problem.rounds_weights)
         if problem.mma_result == "int":
             return Order(INTEGERS, run_k, slices_of(problem, ROWS_THAT_FILL_MMA))
         return Order(WGMMA_FP8, run_k, slices_of(problem, _ROWS_THAT_FILL))
@@ -64,9 +64,7 @@ class WgmmaRsSpec(WgmmaSpec):
     @property
     def own_registers(self) -> int:
         problem, weights = self.problem, self.problem.weights
-        words = min(
-            weights.block_bytes // 8, 48
-        )  # a longer block's first words are spent before its last come
+        words = min(weights.block_bytes // 8, 48)  # a longer block is not all loaded at once
         tile = self.columns // 2 + 16 * self.batch_fields + words + 2 * weights.group_bytes
         if self.promotes:  # and ptxas converts many integer results before it uses any
             tile += self.mma_columns // 2 + self.mma_columns // 8 * (problem.mma_result == "int")
