@@ -7,14 +7,15 @@ from dataclasses import dataclass
 from itertools import product
 from typing import ClassVar
 
-from kgen.kernels.mainloops.order import HALVES, INTEGERS, ROWS_THAT_FILL_MMA, WGMMA_FP8, Order, slices_of
+from kgen.kernels.mainloops.order import HALVES, INTEGERS, MMA_ROWS, WGMMA_FP8, WGMMA_ROWS, Order, slices_of
 from kgen.kernels.mainloops.wgmma import WgmmaSpec, token_tiles
 from kgen.kernels.problem import Problem
 
 _TOKENS = (8, 16, 32, 64, 96, 128, 160, 192, 224, 256)
 _MOST_PROMOTED = 32  # tokens: up to here, promoting is no slower than scaling in the decoder
+_LEAST_IN_PASSES = 64  # tokens
+_PROMOTING = {"float": 1.0, "int": 2.0}  # instructions for one result
 _LONGEST_RUN = 128  # of products before a promotion: FP8 tensor cores keep only 14 bits
-_ROWS_THAT_FILL = 8192  # a card, in tiles of 64
 
 
 @dataclass(frozen=True)
@@ -37,17 +38,34 @@ class WgmmaRsSpec(WgmmaSpec):
     @classmethod
     def fixed_order(cls, problem: Problem) -> Order:
         if not problem.activations.quantized:
-            return Order(HALVES, 0, slices_of(problem, ROWS_THAT_FILL_MMA))
+            return Order(HALVES, 0, slices_of(problem, MMA_ROWS))
         run_k = min(problem.group_k, _LONGEST_RUN) * (problem.weights.promoted and not problem.rounds_weights)
         if problem.mma_result == "int":
-            return Order(INTEGERS, run_k, slices_of(problem, ROWS_THAT_FILL_MMA))
-        return Order(WGMMA_FP8, run_k, slices_of(problem, _ROWS_THAT_FILL))
+            return Order(INTEGERS, run_k, slices_of(problem, MMA_ROWS))
+        return Order(WGMMA_FP8, run_k, slices_of(problem, WGMMA_ROWS))
+
+    @property
+    def passes(self) -> int:
+        """A tall tile promotes a part of its tokens at a time, in smaller parts if registers are short."""
+        if not self.promotes or self.columns < _LEAST_IN_PASSES:
+            return 1
+        return 2 if self._registers_in(2) <= self._left_by(40) else 4
+
+    def _registers_in(self, passes: int) -> int:
+        margin = 8 * (self.problem.mma_result == "int")
+        return 24 + margin + self.row_tiles * (16 + self.columns // 2 + self.columns // passes)
 
     @property
     def mma_columns(self) -> int:
-        """A tile with no room for all of its partial results beside its accumulators takes two passes."""
-        crowded = self.promotes and self.columns * self.row_tiles * self.warpgroups * self.resident >= 352
-        return self.columns // 2 if crowded and self.columns >= 128 else self.columns
+        return self.columns // self.passes
+
+    @property
+    def decode_instructions(self) -> float:
+        """With the promotion's, shared out among a run's operand registers."""
+        if not self.promotes:
+            return super().decode_instructions
+        each = _PROMOTING[self.problem.mma_result]
+        return super().decode_instructions + each * (self.columns // 2) / (8 * self.run_fields)
 
     @property
     def run_fields(self) -> int:
@@ -56,19 +74,20 @@ class WgmmaRsSpec(WgmmaSpec):
 
     @property
     def batch_fields(self) -> int:
-        if self.promotes and self.run_fields == 1:
-            return 1
+        if self.passes > 1 or (self.promotes and self.run_fields == 1):
+            return self.run_fields
         long_enough = self.row_tiles * self.columns * self.resident >= 128  # two blocks cover for each other
         return 1 if long_enough or self.step_atoms % 2 else 2
 
     @property
     def own_registers(self) -> int:
         problem, weights = self.problem, self.problem.weights
+        if self.passes > 1:
+            return self._registers_in(self.passes)
         words = min(weights.block_bytes // 8, 48)  # a longer block is not all loaded at once
         tile = self.columns // 2 + 16 * self.batch_fields + words + 2 * weights.group_bytes
         if self.promotes:  # and ptxas converts many integer results before it uses any
-            tile += self.mma_columns // 2 + self.mma_columns // 8 * (problem.mma_result == "int")
-            tile -= 24 * (self.mma_columns < self.columns)  # it keeps neither words nor groups
+            tile += self.columns // 2 + self.columns // 8 * (problem.mma_result == "int")
         # These spill without a wider margin, at some shapes.
         crowded = weights.bits == 8 and weights.group_bytes >= 8
         scaled_bytes = weights.grouped and problem.activations.quantized
