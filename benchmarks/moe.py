@@ -41,11 +41,13 @@ MODELS = {
     "qwen3-30b": Model(128, 2048, 768, 8),
     "mixtral": Model(8, 4096, 14336, 2),
     "deepseek-v3-tp8": Model(256, 7168, 256, 8),
-    "gpt-oss-20b": Model(32, 2880, 2880, 4, ("mxfp4", "mxfp4-fp8"), "clamped_swiglu", biased=True),
+    "gpt-oss-20b": Model(
+        32, 2880, 2880, 4, ("mxfp4", "mxfp4-fp8", "mxfp4-fp8-fast"), "clamped_swiglu", biased=True
+    ),
 }
 TOKENS = 1, 16, 128, 4096
 # Against the unquantized weights. A wrong expert gives 0.5 or more.
-TOLERANCES = {"w4a16": 0.25, "fp8": 0.09, "mxfp4": 0.25, "mxfp4-fp8": 0.25}
+TOLERANCES = {"w4a16": 0.25, "fp8": 0.09, "mxfp4": 0.25}
 
 Routes = list[tuple[torch.Tensor, torch.Tensor]]  # weights and experts, [tokens, top_k]
 
@@ -82,7 +84,7 @@ def expected(
 
 
 def first_checked(model: Model, scheme: str, x: torch.Tensor, routes: Routes, calls: list[Any]) -> list[Any]:
-    checked(calls[:1], expected(model, floats(model), x, *routes[0]), TOLERANCES[scheme])
+    checked(calls[:1], expected(model, floats(model), x, *routes[0]), TOLERANCES[format_of(scheme).scheme])
     return calls
 
 
@@ -147,6 +149,7 @@ def vllm(model: Model, scheme: str, x: torch.Tensor, routes: Routes) -> Variants
 
 @lru_cache(maxsize=1)
 def humming_layers(model: Model, scheme: str) -> list[tuple[Any, dict[str, torch.Tensor]]]:
+    scheme = scheme.removesuffix("-fast")  # it has only the one way
     layers = [humming_layer_of(scheme, *each) for each in zip(floats(model), biases(model))]
     return [(layer, humming_weights(layer, 1)[0]) for layer in layers]
 

@@ -276,9 +276,9 @@ def kgen_weight(case: Case) -> Weight:
 
 
 def own_tolerance(scheme: str) -> float:
-    """The rounding of the tokens, and in grouped wNa8 as much again for that of the scaled weights."""
+    """The rounding of the tokens, and as much again where kernels round the scaled weights too."""
     if takes_fp8(scheme):
-        return 0.04
+        return 0.05 if scheme == "w4afp8-fast" else 0.04
     return {"w4a4": 0.13, "w4a8-g128": 0.02, "w2a8-g128": 0.02}.get(scheme, 0.015)
 
 

@@ -282,7 +282,7 @@ def test_layers_are_scored_against_each_peer_at_its_best(bench):
 
 @pytest.mark.parametrize(
     ("peer", "w4a16", "verdict"),
-    [(12.6, 15.1, "PASS: 32/32"), (12.4, 15.1, "FAIL: 22/32"), (12.6, 14.9, "FAIL: 30/32")],
+    [(12.6, 15.1, "PASS: 39/39"), (12.4, 15.1, "FAIL: 27/39"), (12.6, 14.9, "FAIL: 36/39")],
 )
 def test_each_further_scheme_must_lead_its_peers_and_two_must_lead_w4a16(bench, judge, peer, w4a16, verdict):
     cases = bench.suite.SETS["schemes"]

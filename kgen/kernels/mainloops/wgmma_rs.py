@@ -52,7 +52,9 @@ class WgmmaRsSpec(WgmmaSpec):
         return 2 if self._registers_in(2) <= self._left_by(40) else 4
 
     def _registers_in(self, passes: int) -> int:
-        margin = 8 * (self.problem.mma_result == "int")
+        weights = self.problem.weights
+        many_runs = self.blocks * weights.fields > 4 * self.run_fields
+        margin = 8 * (1 + many_runs + (weights.group_bytes > 4)) * (self.problem.mma_result == "int")
         return 24 + margin + self.row_tiles * (16 + self.columns // 2 + self.columns // passes)
 
     @property
