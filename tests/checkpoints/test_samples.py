@@ -89,6 +89,16 @@ def test_a_sample_multiplies_as_its_values_do(name):
     assert relative_error(kgen.linear(x.to(HERE), w), x.float() @ file.weight.float().T) < most
 
 
+@pytest.mark.parametrize("name", ["ct_w4afp8", "sglang_w4afp8", "modelopt_mxfp4_fp8", "gpt_oss", "ct_w4a8"])
+def test_the_environment_may_ask_for_fast_accumulation_where_a_scheme_has_it(monkeypatch, name):
+    monkeypatch.setenv("KGEN_FAST_ACCUM", "1")
+    with mocked(capabilities=[(9, 0)]):
+        w = read(file := sample(name))
+    assert w.format.options.get("fast_accum", False) == name.endswith("fp8")
+    assert w.format == format_on(parse_format(FORMATS[name]), "sm_90a") and decodes_exactly(w, file)
+    assert ("input_scale" in w.tensors) == ("input_scale" in read(file).tensors)
+
+
 @pytest.mark.parametrize("card", [(8, 0), (8, 6), (8, 7), (8, 9)])
 @pytest.mark.parametrize("name", WIDENED)
 def test_a_card_without_fp8_gets_the_same_weights_against_16_bit_tokens(name, card):

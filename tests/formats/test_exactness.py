@@ -10,6 +10,7 @@ from kgen import Format, Weight
 from kgen.jit.program import HOPPER
 from kgen.kernels import space
 from kgen.kernels.problem import Problem
+from kgen.quant import reference
 from kgen.quant.validation import checked_plain
 from kgen.runtime.devices import required_gpu
 from tests.layers import integers, normal
@@ -110,7 +111,13 @@ def test_a_group_of_zeros_may_have_any_small_scale():
 
 @pytest.mark.parametrize(
     "format",
-    [Format("w4a8", group_size=64), Format("w2a8", group_size=64), Format("mxfp4", activations="fp8")],
+    [
+        Format("w4a8", group_size=64),
+        Format("w2a8", group_size=64),
+        Format("mxfp4", activations="fp8"),
+        Format("w4afp8", group_size=64, fast_accum=True),
+        Format("mxfp4", activations="fp8", fast_accum=True),
+    ],
 )
 def test_the_quantizer_stays_within_the_bound(format):
     floats = normal(N, K)
@@ -136,6 +143,42 @@ def test_mxfp4_is_exact_against_fp8_tokens_over_eleven_binades_and_widens_beyond
     codes[5, 32:64] = 0
     widened = Weight.from_codes("mxfp4", codes, scales)
     assert torch.equal(Weight.from_codes(format, codes, scales).dequantize(), widened.dequantize())
+
+
+def test_fast_accum_rounds_each_w4afp8_weight_to_four_bits_over_ten_binades(device):
+    codes, scales = (
+        integers(-8, 8, 64, K),
+        (-10 * torch.rand(64, 4, generator=torch.Generator().manual_seed(0))).exp2(),
+    )
+    scales[:, 0], scales[:, 1] = 1, 2**-10
+    w = Weight.from_codes(
+        "w4afp8", codes, scales * normal(64, 1).float().exp(), group_size=64, fast_accum=True
+    )
+    values, seen = w.dequantize(), decoded(w, device, lambda spec: not spec.takes_floats)
+    assert ((seen - values).abs() <= values.abs() / 17 * (1 + 2**-20)).all() and not torch.equal(seen, values)
+    torch.testing.assert_close(seen.T, reference.linear(torch.eye(K), w._plain()), rtol=2**-20, atol=0)
+
+
+@pytest.mark.parametrize("scale", [2.0**-10.1, -1.0, 0.0])
+def test_w4afp8_scales_outside_that_span_take_the_exact_path(scale):
+    format, codes, scales = Format("w4afp8", fast_accum=True), integers(-8, 8, N, K), torch.ones(N, 2)
+    scales[3, 1] = scale
+    assert checked_plain(format, codes, {"scales": scales}).format == Format("w4afp8")
+    with pytest.raises(kgen.KgenError, match="pass fast_accum=False"):
+        Weight.from_codes(format, codes, scales)
+    codes[3, 128:] = 0
+    assert checked_plain(format, codes, {"scales": scales}).format.fast_accum == (scale >= 0)
+
+
+def test_fast_accum_keeps_mxfp4_exact_over_eleven_binades_of_a_row(device):
+    format, codes = Format("mxfp4", activations="fp8", fast_accum=True), integers(0, 16, N, K)
+    scales = torch.tensor([130, 119, 125, 120, 119, 121, 120, 119], dtype=torch.uint8).repeat(N, 1)
+    seen = decoded(Weight.from_codes(format, codes, scales), device, lambda spec: not spec.takes_floats)
+    assert torch.equal(seen, Weight.from_codes("mxfp4", codes, scales).dequantize())
+    scales[5, 7] = 118
+    assert checked_plain(format, codes, {"scales": scales}).format == Format("mxfp4")
+    with pytest.raises(kgen.KgenError, match="fast_accum must be False unless"):
+        Weight.from_codes("mxfp4", codes, scales, fast_accum=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

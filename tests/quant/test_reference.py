@@ -155,8 +155,11 @@ def test_quantize_is_as_close_as_its_bits_allow(format):
     assert relative_error(w.dequantize(), weight) < WEIGHT_ERROR.get(
         "w2a16" if by_range else format.scheme, 0.01
     )
-    y = reference.linear(x, w._plain())
-    assert relative_error(y, x @ w.dequantize().T) < TOKEN_ERROR.get(w._weights.activations.value_dtype, 0.01)
+    y, weights = reference.linear(x, w._plain()), w._weights
+    rounds = format == kgen.Format("w4afp8", fast_accum=True)
+    used = weights.operands(w._plain().tensors, slice(None)).float() if rounds else w.dequantize()
+    assert relative_error(used, w.dequantize()) < 0.03
+    assert relative_error(y, x @ used.T) < TOKEN_ERROR.get(w._weights.activations.value_dtype, 0.01)
     with temporaries_within(0):
         assert same_layer(quantize_plain(weight, format), w._plain())
         torch.testing.assert_close(reference.linear(x, w._plain()), y)
