@@ -126,8 +126,10 @@ _STEPS = {
 
 def compile_as_on_a_gpu():
     """The CPU build would switch to a mode that runs none of vLLM's passes."""
+    from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
     from vllm.platforms.cpu import CpuPlatform
 
+    FixFunctionalizationPass.__call__ = lambda *_: None  # it only saves copies, and names the GPU's operators
     usual = CpuPlatform.check_and_update_config
 
     def keeping_mode(config):

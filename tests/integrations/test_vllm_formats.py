@@ -30,7 +30,8 @@ SCHEMES = {
 def test_a_scheme_serves_dense_layers_gates_and_experts(tmp_path, scheme):
     model = kgen.quantize_model(float_model("qwen2_moe"), parse_format(scheme), skip="*gate", progress=False)
     model.save_pretrained(tmp_path)
-    assert_scores(served(tmp_path, compiled=ON_GPU)["scores"], model, SCHEMES[scheme])
+    compiled = ON_GPU or scheme == "w4afp8"  # on a CPU that takes minutes
+    assert_scores(served(tmp_path, compiled=compiled)["scores"], model, SCHEMES[scheme])
 
 
 @pytest.mark.parametrize(
@@ -43,7 +44,7 @@ def test_experts_with_scales_of_their_own(tmp_path, writer, tolerance):
 
 def test_gpt_oss_from_its_own_files_over_dummy_weights(tmp_path):
     model = write(tmp_path, "gpt_oss", gpt_oss)
-    answer = served(tmp_path, compiled=ON_GPU, load_format="dummy", after_reload=str(tmp_path))
+    answer = served(tmp_path, compiled=True, load_format="dummy", after_reload=str(tmp_path))
     assert_scores(answer["after_reload"], model)
 
 
