@@ -52,9 +52,7 @@ class WgmmaRsSpec(WgmmaSpec):
         return 2 if self._registers_in(2) <= self._left_by(40) else 4
 
     def _registers_in(self, passes: int) -> int:
-        weights = self.problem.weights
-        many_runs = self.blocks * weights.fields > 4 * self.run_fields
-        margin = 8 * (1 + many_runs + (weights.group_bytes > 4)) * (self.problem.mma_result == "int")
+        margin = 2 * self.problem.weights.group_bytes * (self.problem.mma_result == "int")
         return 24 + margin + self.row_tiles * (16 + self.columns // 2 + self.columns // passes)
 
     @property
@@ -96,6 +94,12 @@ class WgmmaRsSpec(WgmmaSpec):
         crowded |= (problem.operand == "f16" or scaled_bytes) and self.warpgroups == 3
         gathers_pairs = problem.gated and self.split > 1 and self.row_tiles > 1
         return 32 + self.row_tiles * tile + 8 * (problem.ragged and crowded) + 32 * gathers_pairs
+
+    def fault(self) -> str | None:
+        converts = self.passes > 1 and self.problem.mma_result == "int"
+        if converts and self.blocks * self.problem.weights.fields > 4 * self.run_fields:
+            return "ptxas puts off the promotions of so many groups to a step, and spills"
+        return super().fault()
 
     @classmethod
     def serves(cls, problem: Problem) -> bool:
