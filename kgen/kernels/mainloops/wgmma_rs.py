@@ -82,17 +82,17 @@ class WgmmaRsSpec(WgmmaSpec):
     @property
     def own_registers(self) -> int:
         problem, weights = self.problem, self.problem.weights
+        gathers_pairs = problem.gated and self.split > 1 and self.row_tiles > 1
         if self.passes > 1:
-            return self._registers_in(self.passes)
+            return self._registers_in(self.passes) + 32 * gathers_pairs
         words = min(weights.block_bytes // 8, 48)  # a longer block is not all loaded at once
         tile = self.columns // 2 + 16 * self.batch_fields + words + 2 * weights.group_bytes
         if self.promotes:  # and ptxas converts many integer results before it uses any
             tile += self.columns // 2 + self.columns // 8 * (problem.mma_result == "int")
         # These spill without a wider margin, at some shapes.
         crowded = weights.bits == 8 and weights.group_bytes >= 8
-        scaled_bytes = weights.grouped and problem.activations.quantized
-        crowded |= (problem.operand == "f16" or scaled_bytes) and self.warpgroups == 3
-        gathers_pairs = problem.gated and self.split > 1 and self.row_tiles > 1
+        crowded |= problem.operand == "f16" and self.warpgroups == 3
+        crowded |= weights.grouped and problem.activations.quantized and self.warpgroups >= 3
         return 32 + self.row_tiles * tile + 8 * (problem.ragged and crowded) + 32 * gathers_pairs
 
     def fault(self) -> str | None:
