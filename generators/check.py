@@ -46,6 +46,8 @@ def wrong_at(trial: Trial, gpu: Gpu, m: int, turn: int) -> str | None:
         wrong = differing_bits(y, expected.to(y.dtype))
     else:
         stray = trial.products.square().mean().sqrt() * _SLACK[problem.operand]
+        if problem.operand == "e4m3" and not problem.weights.promoted and y.is_cuda:
+            stray *= max(1, problem.k / 128) ** 0.5  # it truncates all along K, and not in runs of 128
         wrong = beyond_rounding(y, expected, trial.slack(m, turn, stray))
     wrong = torch.where(expected.isnan(), ~y.isnan(), wrong)  # the poison is NaN
     if wrong.any() | ~out.margins_intact():

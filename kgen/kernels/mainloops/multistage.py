@@ -14,7 +14,7 @@ from kgen.formats import WeightFormat
 from kgen.formats.weights.lanes import SEGMENT_BYTES
 from kgen.jit.structs import Field, Struct
 from kgen.kernels.cards import CardFacts
-from kgen.kernels.mainloops.base import HUNGRY_TARGETS, MOST_PROMOTED, SM_REGISTERS, Passes, Spec, edges
+from kgen.kernels.mainloops.base import HUNGRY_TARGETS, SM_REGISTERS, Passes, Spec, edges
 from kgen.kernels.mainloops.wgmma_rs import WgmmaRsSpec
 from kgen.kernels.mainloops.wgmma_ss import WgmmaSsSpec
 from kgen.kernels.mainloops.work import Counts
@@ -103,8 +103,7 @@ class MultistageSpec(Spec):
 
     @property
     def rounds_weights(self) -> bool:
-        tall = self.tokens > MOST_PROMOTED
-        return super().rounds_weights or (tall and bool(self.problem.weights.scaling_decoder))
+        return bool(self.problem.weights.scaling_decoder)
 
     @property
     def scales_operands(self) -> bool:

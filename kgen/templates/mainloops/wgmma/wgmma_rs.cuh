@@ -1,7 +1,9 @@
 // The register mainloop: weights are decoded into registers as operand A, and tokens are operand B.
 // While one batch of fields is in the tensor cores, the next is decoded into a second set of registers.
 constexpr int BATCH_FIELDS = {{ spec.batch_fields }};
+{% if spec.passes == 1 %}
 static_assert(STEP_BLOCKS * FIELDS / BATCH_FIELDS % 2 == 0, "the two sets must alternate across steps too");
+{% endif %}
 {% if weights.grouped and activations.quantized %}
 
 // 8-bit operands cannot take a scale once they are decoded.
@@ -12,9 +14,7 @@ template <class AnyGroup> DEVICE u32 scale_operand(u32 operand, AnyGroup) { retu
 // So the MMA result of each run of fields under one scale is promoted to float32 instead.
 constexpr int RUN_FIELDS = {{ spec.run_fields }};
 static_assert(RUN_FIELDS % BATCH_FIELDS == 0 && GROUP_K % (RUN_FIELDS * FIELD_K) == 0 && !TOKENS_GROUPED);
-constexpr int PASS_COLUMNS = {{ spec.mma_columns }};  // as many as there are registers for, beside the accumulators
-constexpr int PASSES = COLUMNS / PASS_COLUMNS;
-static_assert(PASSES == 1 || RUN_FIELDS <= 2 * BATCH_FIELDS, "a run's operands must last for all its passes");
+constexpr int PASSES = {{ spec.passes }}, PASS_COLUMNS = COLUMNS / PASSES;
 using Partials = MmaResult[ROW_TILES][PASS_COLUMNS / 2];
 {% endif %}
 
@@ -75,7 +75,7 @@ struct Mainloop {
   }
 
 {% if spec.promotes %}
-  DEVICE void multiply_batch(Partials& acc, Operands& a, int field, int pass) const {
+  DEVICE void multiply_batch(Partials& acc, Operands& a, int field, int pass = 0) const {
     const u64 stage = descriptor(s.tokens) + u32(tokens.stage * sizeof(s.tokens[0]) / 16) + pass * PASS_COLUMNS * 8;
 {% else %}
   DEVICE void multiply_batch(Accumulators& acc, Operands& a, int field) const {
@@ -93,7 +93,7 @@ struct Mainloop {
   }
 
 {% if spec.promotes %}
-{% include "mainloops/wgmma/promotion.cuh" %}
+{% include "mainloops/wgmma/promotion" ~ ("_in_passes" if spec.passes > 1 else "") ~ ".cuh" %}
 {% else %}
   DEVICE void run(Accumulators& acc, const Walk& walk, Tile) {
     constexpr int STAGE_FIELDS = 2 * STAGE_ATOMS;
