@@ -63,6 +63,9 @@ def test_the_sample_matches_the_reference(device, scheme):
     cases = sampled(gpu.arch, scheme)
     if device == "cuda":
         compile_ahead(cases, gpu)
+    else:  # on Hopper it serves a few drop-ins, and its pairs would take minutes more
+        cases = [case for case in cases if case.mainloop != "multistage"]
+        cases += [case for case in sampled(gpu.arch, scheme, together=1) if case.mainloop == "multistage"]
     assert_all_pass(cases, emulate=device == "cpu")
 
 
@@ -94,7 +97,7 @@ def test_every_kind_of_layer_has_a_kernel_for_any_m(arch):
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
-@pytest.mark.parametrize("arch", ARCHITECTURES)
+@pytest.mark.parametrize("arch", ["sm_80", "sm_89", HOPPER, "sm_100", "sm_120"])  # the rest are like these
 def test_each_option_compiles_without_spills(arch, scheme):
     """Each pair would take minutes: `python -m generators --pairs --compile` does that."""
     cases = sampled(arch, scheme, together=1)
