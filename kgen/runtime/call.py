@@ -60,9 +60,9 @@ class Call:
         late, top_k = spec.late_trigger(blocks, gpu.sm_count), m // tokens
         short_tokens, maps = spec.tensor_maps(gpu.tensor_map, m)
         prologues, scratch_bytes = self._placed(tokens, m)
-        passes, workspace = spec.passes(m, gpu.sm_count), round_up(scratch_bytes, _LINE)
-        if passes and passes.workspace_bytes:
-            scratch_bytes = workspace + passes.workspace_bytes
+        launches, workspace = spec.launches(m, gpu.sm_count), round_up(scratch_bytes, _LINE)
+        if launches and launches.workspace_bytes:
+            scratch_bytes = workspace + launches.workspace_bytes
         scratch_size, dense_pitch = ceil_div(scratch_bytes, dtype.itemsize), width * dtype.itemsize
         gemm, pack = self._gemm, GEMM_PARAMS.pack
         alignment, grouped = spec.out_alignment, problem.tokens_grouped
@@ -123,9 +123,9 @@ class Call:
             )
             if maps:
                 packed = maps(w.address, address, pitch, target, out_pitch) + packed
-            if passes:
-                for pass_blocks, prefix in passes.launches:
-                    gemm(pass_blocks, 1, prefix(start + workspace) + packed)
+            if launches:
+                for own_blocks, prefix in launches.each:
+                    gemm(own_blocks, 1, prefix(start + workspace) + packed)
             else:
                 gemm(blocks, 1, packed)
             y: Tensor = result if out is None or result is out else out.copy_(result)

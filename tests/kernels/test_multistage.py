@@ -16,7 +16,7 @@ from tests.layers import assert_matches_reference, integers, normal, random_weig
 
 ARCH = "sm_89"
 SHORT = "multistage tokens=64 channels=64 warps_m=1 warps_n=2 warps_k=2 fields=2 pieces=8 resident=1"
-TALL = "multistage tokens=128 channels=128 warps_m=1 warps_n=4 warps_k=1 fields=2 pieces=8 resident=1"
+TALL = "multistage tokens=128 channels=128 warps_m=1 warps_n=4 warps_k=1 fields=1 pieces=8 resident=1"
 
 
 @pytest.fixture
@@ -54,8 +54,8 @@ def test_only_a_last_wave_that_leaves_half_the_card_idle_is_split():
     spec = parse_case(f"w4a16 n=6400 k=4096: {SHORT}", ARCH).spec  # 100 tiles
 
     def launches(sms):
-        passes = spec.passes(64, sms)
-        return [blocks for blocks, _ in passes.launches], passes.workspace_bytes // (4 * 64 * 64)
+        found = spec.launches(64, sms)
+        return [blocks for blocks, _ in found.each], found.workspace_bytes // (4 * 64 * 64)
 
     assert launches(100) == launches(128) == launches(58) == ([100], 0)
     assert launches(84) == ([84 + 16 * 5, 16 * 2], 16 * 5)

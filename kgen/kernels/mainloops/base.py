@@ -27,11 +27,11 @@ Describe = Callable[[int, int, int, int, int, int], bytes]  # `Gpu.tensor_map`
 Maps = Callable[[int, int, int, int, int], bytes]
 
 
-class Passes(NamedTuple):
+class Launches(NamedTuple):
     """The launches of a kernel that may hand partial results on to itself, through a workspace."""
 
     workspace_bytes: int
-    launches: Sequence[tuple[int, Callable[[int], bytes]]]  # blocks, and what packs `maps` from its address
+    each: Sequence[tuple[int, Callable[[int], bytes]]]  # blocks, and what packs `maps` from its address
 
 
 @dataclass(frozen=True)
@@ -212,7 +212,7 @@ class Spec:
         """The height of the tokens' short box, and what packs `maps` for a launch."""
         return 0, None
 
-    def passes(self, m: int, sms: int) -> Passes | None:
+    def launches(self, m: int, sms: int) -> Launches | None:
         """None for one launch of `grid`, with its tensor maps."""
         return None
 

@@ -14,7 +14,7 @@ from kgen.formats import WeightFormat
 from kgen.formats.weights.lanes import SEGMENT_BYTES
 from kgen.jit.structs import Field, Struct
 from kgen.kernels.cards import CardFacts
-from kgen.kernels.mainloops.base import HUNGRY_TARGETS, SM_REGISTERS, Passes, Spec, edges
+from kgen.kernels.mainloops.base import HUNGRY_TARGETS, SM_REGISTERS, Launches, Spec, edges
 from kgen.kernels.mainloops.wgmma_rs import WgmmaRsSpec
 from kgen.kernels.mainloops.wgmma_ss import WgmmaSsSpec
 from kgen.kernels.mainloops.work import Counts
@@ -183,8 +183,9 @@ class MultistageSpec(Spec):
         margin = 56 + 8 * (words > 2) + 16 * (weights.fields > 4)  # ptxas decodes further ahead
         if not self.promotes:  # and loads a long stage's operands all at once
             margin += max(0, self._steps - 2) * (4 * self.row_tiles + 2 * self.octets)
-        margin += 48 * (not problem.weights_aligned)  # a register for each byte in flight
-        margin += 48 * (self.arch in HUNGRY_TARGETS and problem.operand == "e4m3")  # widened to 16 bits
+        gathers = not problem.weights_aligned  # a register for each byte in flight
+        widens = self.arch in HUNGRY_TARGETS and problem.operand == "e4m3"  # to 16 bits
+        margin += min(48 * (gathers + widens), 80)
         return accumulators + operands + relayed + margin
 
     def fault(self) -> str | None:
@@ -307,11 +308,11 @@ class MultistageSpec(Spec):
     def late_trigger(self, blocks: int, sms: int) -> bool:
         return True  # it loads nothing before its PDL wait
 
-    def passes(self, m: int, sms: int) -> Passes:
+    def launches(self, m: int, sms: int) -> Launches:
         last, pieces = self._split(m, sms)
         whole, adders = self._tiles(m) - last, min(pieces, ceil_div(self.row_tiles, self.warps_k))
         pack = self.split_params.pack
         launches = [(self.grid(m, sms), lambda workspace: pack(workspace, whole, pieces, 0))]
         if last:
             launches.append((last * adders, lambda workspace: pack(workspace, whole, pieces, adders)))
-        return Passes(4 * self.tokens * self.channels * last * pieces, launches)
+        return Launches(4 * self.tokens * self.channels * last * pieces, launches)
