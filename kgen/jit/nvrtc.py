@@ -15,13 +15,15 @@ from pathlib import Path
 from typing import Any
 
 from kgen.errors import ArgumentError, CompileError
-from kgen.jit.program import Program
+from kgen.jit.program import HOPPER, Program
 
 MAJORS = (13, 12)  # the newest first
 
 _WHEELS = {13: "nvidia-cuda-nvrtc>=13,<14", 12: "nvidia-cuda-nvrtc-cu12>=12.8"}
 _WHEEL_FOLDERS = {13: "nvidia/cu13/lib", 12: "nvidia/cuda_nvrtc/lib"}
 _OLDEST = (12, 8)  # the first that knows sm_100 and sm_120
+# What ptxas puts in place of a group of wgmmas whose results it takes for unused. It can be wrong, and says nothing.
+_EMPTY_WGMMA = bytes.fromhex("f079ff3f00000000")
 
 _log = logging.getLogger("kgen")
 
@@ -159,6 +161,8 @@ def compile_program(program: Program, driver_version: int | None = None) -> Comp
         if re.search(r"\bC75\d\d\b", report):
             raise CompileError(f"ptxas changed the schedule of {subject}:\n{report}")
         cubin = fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+        if program.arch == HOPPER and _EMPTY_WGMMA in cubin:
+            raise CompileError(f"ptxas dropped a group of wgmmas from {subject}")
     finally:
         nvrtc.nvrtcDestroyProgram(byref(handle))
     _log.info("compiled %s in %.2f s", subject, time.perf_counter() - start)

@@ -44,6 +44,13 @@ def test_a_ptxas_note_on_the_schedule_is_an_error():
         nvrtc.compile_program(replace(tiny(), source=source))
 
 
+def test_a_group_with_no_wgmma_left_is_an_error():
+    commit = "wgmma.fence.sync.aligned; wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
+    source = f'extern "C" __global__ void k() {{ asm volatile("{commit}"); }}'
+    with pytest.raises(CompileError, match="dropped a group of wgmmas"):
+        nvrtc.compile_program(replace(tiny(), source=source))
+
+
 @needs_both_compilers
 @pytest.mark.parametrize(
     ("driver", "forced", "major"), [(13000, None, 13), (12040, None, 12), (13000, 12, 12)]

@@ -31,7 +31,7 @@ class GroupedSigned(GroupedFormat, SignedFormat):
 
     options = NARROW_OPTIONS
     decode_instructions = 3.0
-    scaling_decode_instructions = 4.5  # of 6.5, since the multiply-adds have a pipe of their own
+    scaling_decode_instructions = 6.5
 
     by_row: ClassVar[type[WeightFormat]]
     with_zeros: ClassVar[type[WeightFormat]]

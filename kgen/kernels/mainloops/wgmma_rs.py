@@ -13,8 +13,13 @@ from kgen.kernels.problem import Problem
 
 _TOKENS = (8, 16, 32, 64, 96, 128, 160, 192, 224, 256)
 _MOST_PROMOTED = 32  # tokens: up to here, promoting is no slower than scaling in the decoder
-_LEAST_IN_PASSES = 64  # tokens
+_MOST_IN_ONE_PASS = {
+    "float": 160,
+    "int": 32,
+}  # tokens. ptxas holds many converted integers at once, and spills
 _PROMOTING = {"float": 1.0, "int": 2.0}  # instructions for one result
+_FOR_A_PASS = 8
+_MOST_HIDDEN = 16  # tokens, whose promotion hides behind the loads
 _LONGEST_RUN = 128  # of products before a promotion: FP8 tensor cores keep only 14 bits
 
 
@@ -46,14 +51,14 @@ class WgmmaRsSpec(WgmmaSpec):
 
     @property
     def passes(self) -> int:
-        """A tall tile promotes a part of its tokens at a time, in smaller parts if registers are short."""
-        if not self.promotes or self.columns < _LEAST_IN_PASSES:
+        """A tall tile promotes a part of its tokens at a time. Where one pass fits, it is no slower."""
+        if not self.promotes or self.columns <= _MOST_IN_ONE_PASS[self.problem.mma_result]:
             return 1
         return 2 if self._registers_in(2) <= self._left_by(40) else 4
 
     def _registers_in(self, passes: int) -> int:
         margin = 2 * self.problem.weights.group_bytes * (self.problem.mma_result == "int")
-        return 24 + margin + self.row_tiles * (16 + self.columns // 2 + self.columns // passes)
+        return 40 + margin + self.columns // 2 + self.columns // passes
 
     @property
     def mma_columns(self) -> int:
@@ -62,10 +67,11 @@ class WgmmaRsSpec(WgmmaSpec):
     @property
     def decode_instructions(self) -> float:
         """With the promotion's, shared out among a run's operand registers."""
-        if not self.promotes:
+        if not self.promotes or self.columns <= _MOST_HIDDEN:
             return super().decode_instructions
         each = _PROMOTING[self.problem.mma_result]
-        return super().decode_instructions + each * (self.columns // 2) / (8 * self.run_fields)
+        promoting = each * (self.columns // 2) + _FOR_A_PASS * (self.passes - 1)
+        return super().decode_instructions + promoting / (8 * self.run_fields)
 
     @property
     def run_fields(self) -> int:
@@ -82,9 +88,8 @@ class WgmmaRsSpec(WgmmaSpec):
     @property
     def own_registers(self) -> int:
         problem, weights = self.problem, self.problem.weights
-        gathers_pairs = problem.gated and self.split > 1 and self.row_tiles > 1
         if self.passes > 1:
-            return self._registers_in(self.passes) + 32 * gathers_pairs
+            return self._registers_in(self.passes)
         words = min(weights.block_bytes // 8, 48)  # a longer block is not all loaded at once
         tile = self.columns // 2 + 16 * self.batch_fields + words + 2 * weights.group_bytes
         if self.promotes:  # and ptxas converts many integer results before it uses any
@@ -93,13 +98,22 @@ class WgmmaRsSpec(WgmmaSpec):
         crowded = weights.bits == 8 and weights.group_bytes >= 8
         crowded |= problem.operand == "f16" and self.warpgroups == 3
         crowded |= weights.grouped and problem.activations.quantized and self.warpgroups >= 3
+        gathers_pairs = problem.gated and self.split > 1 and self.row_tiles > 1
         return 32 + self.row_tiles * tile + 8 * (problem.ragged and crowded) + 32 * gathers_pairs
 
     def fault(self) -> str | None:
-        converts = self.passes > 1 and self.problem.mma_result == "int"
-        if converts and self.blocks * self.problem.weights.fields > 4 * self.run_fields:
+        if (fault := super().fault()) or self.passes == 1:
+            return fault
+        if self.row_tiles > 1:
+            return "it promotes in passes, which take one tile of rows"
+        if self.steps < 2 * self.split * self.own_slices:
+            return "without a loop round its passes, ptxas drops the first one's wgmmas"
+        if (
+            self.problem.mma_result == "int"
+            and self.blocks * self.problem.weights.fields > 4 * self.run_fields
+        ):
             return "ptxas puts off the promotions of so many groups to a step, and spills"
-        return super().fault()
+        return None
 
     @classmethod
     def serves(cls, problem: Problem) -> bool:
