@@ -300,6 +300,14 @@ def test_humming_is_given_the_bits_groups_and_tokens_that_kgen_has(bench):
         assert weight.get("has_zero_point", False) == ("zeros" in own.parts(1, 1))
 
 
+def test_the_table_of_schemes_has_true_sizes_errors_and_speeds(bench):
+    table = importlib.import_module("scheme_table")
+    assert table.bits_and_error("w6a16") == pytest.approx((6.258, 0.024), rel=0.02)
+    cases = [case for case in bench.suite.OVERVIEW_CASES if case.m == 16]
+    times = {case: {"kgen": 1, "kgen/layer": 2, "cublas-bf16": 5} for case in cases}
+    assert [table.speed(times, scheme, 16) for scheme in ("w6a16", "w4afp8")] == [5, 2.5]
+
+
 @pytest.mark.parametrize("scheme", ["mxfp4", "mxfp4-fp8"])
 def test_gpt_oss_layer_is_checked_with_its_biases_and_its_gate(bench, monkeypatch, scheme):
     layer, seeds = importlib.import_module("moe"), iter(range(100))

@@ -191,6 +191,14 @@ def test_every_e4m3_code_decodes_exactly(device, scheme, dtype):
     assert torch.equal(decoded(w, device, lambda spec: spec.mainloop == "mma", dtype), w.dequantize())
 
 
+def test_tiles_that_promote_in_passes_keep_a_loop_round_them():
+    """Or ptxas drops wgmmas, which only a GPU would show."""
+    format = Format("w4afp8", group_size=64)
+    short, long = (space.candidates(Problem(format, 256, k, HOPPER), 4096) for k in (128, 256))
+    assert short and all(spec.mainloop == "mma" or spec.passes == 1 for spec in short)
+    assert {spec.steps for spec in long if spec.passes > 1} == {2}
+
+
 @pytest.mark.parametrize("bits", [1, 5, 6, 7])
 def test_each_width_takes_its_own_bits_and_a_word_a_group(bits):
     tensors = kgen.quantize(normal(N, 1024), f"w{bits}a16").tensors
