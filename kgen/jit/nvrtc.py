@@ -22,7 +22,7 @@ MAJORS = (13, 12)  # the newest first
 _WHEELS = {13: "nvidia-cuda-nvrtc>=13,<14", 12: "nvidia-cuda-nvrtc-cu12>=12.8"}
 _WHEEL_FOLDERS = {13: "nvidia/cu13/lib", 12: "nvidia/cuda_nvrtc/lib"}
 _OLDEST = (12, 8)  # the first that knows sm_100 and sm_120
-# What ptxas puts in place of a group of wgmmas whose results it takes for unused. It can be wrong, and says nothing.
+# ptxas silently puts this in place of a group of wgmmas that it takes for unused, and it can be wrong.
 _EMPTY_WGMMA = bytes.fromhex("f079ff3f00000000")
 
 _log = logging.getLogger("kgen")

@@ -28,10 +28,16 @@ INTEGER_SCHEMES = [
     name for name in SCHEMES if weight_format(Format(name)).activations.operand("bf16") == "i8"
 ]
 
+# These differ from w4a16 only in their decoders and scale rules, so each value of an option is enough.
+LIKE_W4A16 = ["w1a16", "w5a16", "w6a16", "w7a16", "fp8a16", "mxfp8"]
+
 
 @cache
 def sample(arch, together):
-    return sweep.sample(list(SCHEMES), arch, together=together)
+    if together == 1:
+        return sweep.sample(list(SCHEMES), arch, together=1)
+    others = [name for name in SCHEMES if name not in LIKE_W4A16]
+    return sweep.sample(others, arch, together=together) + sweep.sample(LIKE_W4A16, arch, together=1)
 
 
 def sampled(arch, scheme, together=2):
@@ -87,7 +93,8 @@ def test_the_sample_covers_each_pair_of_tiling_options():
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_every_kind_of_layer_has_a_kernel_for_any_m(arch):
     shapes = (16, 32), (1000, 777), (48, MAX_K)
-    every = (problem for scheme in SCHEMES for problem in sweep.problems(scheme, arch, shapes))
+    schemes = SCHEMES.keys() - {"w5a16", "w6a16"}  # w7a16 has the same options, and needs more of everything
+    every = (problem for scheme in schemes for problem in sweep.problems(scheme, arch, shapes))
     for problem in (problem for problem in every if problem.dtype == "bf16" and problem.out_dtype == "f32"):
         for m in (1, 32 * (problem.experts or 1), MAX_M):
             assert not all(spec.takes_floats for spec in space.candidates(problem, m)), (problem, m)

@@ -66,15 +66,15 @@ class FastW4AFp8(W4AFp8):
         return as_format(self.format, fast_accum=False)
 
     def misfit(self, tensors: Tensors) -> str | None:
-        scales, (n, k) = tensors["scales"], tensors["codes"].shape
-        small = scales < _fitted(scales)
-        fits = not scales.signbit().any() and self.to_words(tensors)[0].view(torch.float32).max() < 1 << 14
-        for rows in row_chunks(n, k):
-            if fits and small[rows].any():  # a group of zeros stays one under any scale
-                fits = not (
-                    small[rows] & in_groups(tensors["codes"][rows], self.group_size or k).ne(0).any(-1)
-                ).any()
-        if fits:
+        scales, codes = tensors["scales"], tensors["codes"]
+        small, size = scales < _fitted(scales), self.group_size or codes.shape[1]
+        # A group of zeros stays one under any scale.
+        lost = (
+            small[rows].any() and (small[rows] & in_groups(codes[rows] != 0, size).any(-1)).any()
+            for rows in row_chunks(*codes.shape)
+        )
+        saturates = self.to_words(tensors)[0].view(torch.float32).max() >= 1 << 14
+        if not (scales.signbit().any() or saturates or any(lost)):
             return None
         return (
             f"fast_accum=True takes positive scales of at least 2^-61 and 1/{_SPAN} of their row's largest; "
