@@ -10,6 +10,7 @@ from kgen.checkpoints.widening import format_on
 from kgen.formats.spelling import parse_format
 from tests.checkpoints.files import SAMPLES, changed, sample, words
 from tests.emulator import emulated
+from tests.integrations.documented import lines_under
 from tests.layers import integers, normal, relative_error
 from tests.mock_driver import mocked
 
@@ -88,6 +89,16 @@ def test_a_sample_multiplies_as_its_values_do(name):
     assert relative_error(kgen.linear(x.to(HERE), w), x.float() @ file.weight.float().T) < most
 
 
+@pytest.mark.parametrize("name", ["ct_w4afp8", "sglang_w4afp8", "modelopt_mxfp4_fp8", "gpt_oss", "ct_w4a8"])
+def test_the_environment_may_ask_for_fast_accumulation_where_a_scheme_has_it(monkeypatch, name):
+    monkeypatch.setenv("KGEN_FAST_ACCUM", "1")
+    with mocked(capabilities=[(9, 0)]):
+        w = read(file := sample(name))
+    assert w.format.options.get("fast_accum", False) == name.endswith("fp8")
+    assert w.format == format_on(parse_format(FORMATS[name]), "sm_90a") and decodes_exactly(w, file)
+    assert ("input_scale" in w.tensors) == ("input_scale" in read(file).tensors)
+
+
 @pytest.mark.parametrize("card", [(8, 0), (8, 6), (8, 7), (8, 9)])
 @pytest.mark.parametrize("name", WIDENED)
 def test_a_card_without_fp8_gets_the_same_weights_against_16_bit_tokens(name, card):
@@ -159,6 +170,12 @@ def test_act_order_keeps_tokens_16_bit_and_drops_their_static_scale():
     )
 
 
+def test_mxfp8_scales_under_minimaxs_name():
+    file = sample("modelopt_mxfp8")
+    file.tensors["weight_scale_inv"] = file.tensors.pop("weight_scale")
+    assert decodes_exactly(read(file), file)
+
+
 def test_mxfp4_scales_too_far_apart_for_fp8_keep_tokens_16_bit():
     file = sample("modelopt_mxfp4_fp8")
     file.tensors["weight_scale"][3, 1] -= 20
@@ -174,17 +191,15 @@ def test_older_compressed_tensors_let_no_code_cross_a_word(bits):
     assert torch.equal(w.dequantize(), (codes.float() - (1 << bits - 1)) * scales)
 
 
-def test_gpt_oss_stacks_are_parted_as_the_docs_show():
-    file = sample("gpt_oss")
-    tensors = {key: each.unflatten(0, (4, 8)) for key, each in file.tensors.items()}
-    gate, up = (
-        kgen.from_checkpoint({key: each[:, start::2] for key, each in tensors.items()}, file.config)
-        for start in (0, 1)
-    )
-    floats = file.weight.float().view(4, 8, 256)
-    assert torch.equal(
-        kgen.Weight.cat([gate, up]).dequantize(), torch.cat([floats[:, ::2], floats[:, 1::2]], 1)
-    )
+def test_gpt_oss_stacks_are_parted_by_the_documented_lines():
+    file, name = sample("gpt_oss"), "model.layers.0.mlp.experts.gate_up_proj"
+    tensors, floats = file.tensors | {"bias": normal(32)}, file.weight.float().view(4, 8, 256)
+    stored = {f"{name}_{key}": each.unflatten(0, (4, 8)) for key, each in tensors.items()}
+    names = {"kgen": kgen, "torch": torch, "stored": stored, "config": file.config}
+    exec(lines_under("gpt-oss", "checkpoints"), names)
+    rows = [0, 2, 4, 6, 1, 3, 5, 7]
+    assert torch.equal(names["gate_up"].dequantize(), floats[:, rows])
+    assert torch.equal(names["bias"], stored[f"{name}_bias"][:, rows])
 
 
 MIXED = {

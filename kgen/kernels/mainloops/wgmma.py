@@ -364,7 +364,7 @@ class WgmmaSpec(Spec):
         instructions = 4 * atoms * self.row_tiles  # wgmmas that one warpgroup issues
         tile = self.rows * self.columns / 16384
         stored = tile * rows / self.tokens
-        promoted = self.promotes
+        promoted = self.promotes and not self.decodes  # or else it counts as decoding
         resources["latency"] = waves * own_steps / (self.weight_stages - 1) * 0.8
         resources["token_latency"] = waves * atoms / self.stage_atoms / (self.token_stages - 1) * 0.5
         resources["issue"] = share * instructions * self.warpgroups * 24 / CYCLES
