@@ -138,6 +138,7 @@ ON_GPU = {  # float32 output shows the least change of order, and 16-bit output 
 }
 ON_GPU_CASES = [*product(DEFAULTS, ON_GPU), *((each, "dense") for each in FORMATS if each not in DEFAULTS)]
 ON_GPU_CASES += [(ROUNDED, "moe"), (Format("mxfp4", activations="fp8"), "moe")]
+ON_GPU_CASES += [(Format("w4afp8", fast_accum=True), "gated")]  # whose accumulators meet padding unpromoted
 
 
 @pytest.mark.gpu

@@ -103,9 +103,7 @@ class MmaSpec(Spec):
 
     @property
     def decode_instructions(self) -> float:
-        weights = self.problem.weights
-        trading = self.by_halves * weights.bits / 8  # two for each stored word
-        return super().decode_instructions + trading + (self.scales_operands and weights.promoted)
+        return super().decode_instructions + (self.scales_operands and self.problem.weights.promoted)
 
     @property
     def _rounds(self) -> int:
@@ -152,6 +150,8 @@ class MmaSpec(Spec):
         # ptxas starts to decode a whole block at once, so that it can reload its registers sooner.
         rounds = self.depth + problem.weights.decoded_ahead + problem.weights.loading_rounds(self.depth)
         ring = int(rounds * 2 * self.row_tiles * row_words)
+        if self.scales_operands and problem.weights.promoted:  # one chain of MMAs, which ptxas overlaps less
+            ring -= 2 * self.depth
         accumulators = 4 * self.row_tiles * octets * (2 if problem.group_k else 1)
         working = (12 if problem.group_k else 7) * (octets + self.row_tiles) + 12 * (octets // 2)
         base = 24 + 10 * (problem.weights.bits < 4) + 20 * (problem.k % 128 != 0)  # the last for tail guards

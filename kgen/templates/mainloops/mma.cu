@@ -53,11 +53,7 @@ DEVICE u64 group_of(u64 block, int run) {
 {% include "mainloops/mma/slices.cuh" %}
 
 {% endif %}
-{% if spec.by_halves %}
-{% include "mainloops/mma/halves.cuh" %}
-
-{% endif %}
-{% include weights.loader | string %}
+{% include "mainloops/mma/halves.cuh" if spec.by_halves else weights.loader | string %}
 
 {% if spec.takes_last_prologue %}
 {% include "prologues/" ~ problem.last_prologue ~ ".cuh" %}
@@ -242,12 +238,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, {{ spec.resident }})
     for (int d = 0; d < DEPTH; ++d) {
       const int block = {{ "block_of(iteration * DEPTH + d, warp_k)" if spec.slices else "(iteration * DEPTH + d) * WARPS_K + warp_k" }};
       if (block >= BLOCKS) break;  // also keeps ptxas from starting several blocks at once, and spilling
-{% if spec.by_halves %}
-#pragma unroll
-      for (int row = 0; row < 2 * ROW_TILES; ++row)
-#pragma unroll
-        for (Chunk& segment : ring[d].rows[row / 2][row % 2].segments) trade_halves(segment);
-{% endif %}
 #pragma unroll
       for (int run = 0; run < RUNS; ++run) {
         MmaResults partial = {};

@@ -8,6 +8,15 @@ DEVICE Chunk load_once(const void* p) {
   return c;
 }
 
+{% if problem.batch_invariant %}
+// For 8 bytes whose neighbours are read next. Asking L2 for 256 would make small layers up to a tenth slower.
+DEVICE u64 load_briefly(const void* p) {
+  u32 low, high;
+  asm volatile("ld.global.L1::evict_first.L2::128B.v2.u32 {{ operands(0, 2) }}, [%2];" : "=r"(low), "=r"(high) : "l"(p));
+  return u64(high) << 32 | low;
+}
+
+{% endif %}
 // Starts a copy of one chunk to shared memory.
 DEVICE void copy_async(void* to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "r"(shared_address(to)), "l"(from) : "memory");

@@ -70,6 +70,7 @@ WRAPPER void expect(Barrier& b, int bytes) { emu::expect(&b, bytes); }
 WRAPPER void wait(Barrier& b, int parity) { emu::wait(&b, parity); }
 WRAPPER void wait_idly(Barrier& b, int parity) { emu::wait(&b, parity); }
 
+WRAPPER u64 load_briefly(const void* p) { return *static_cast<const u64*>(p); }
 WRAPPER Chunk load_once(const void* p) { return *static_cast<const Chunk*>(p); }
 template <int PENDING> WRAPPER void wait_for_copies() { emu::wait_for_copies(PENDING); }
 WRAPPER void load_box(void* to, const TensorMap& map, int column, int row, Barrier& b) {

@@ -1,23 +1,38 @@
 // Each instruction takes one half of a field here, as in the mainloop whose bits this kernel must give.
-static_assert(sizeof(Operand) == 2);
+// So a lane holds 8 bytes from each half of a segment, of weights and of tokens alike.
+static_assert(sizeof(Operand) == 2 && WEIGHTS_ALIGNED);
 
-// A lane loads 16 bytes from one half of a segment, and trades 8 of them for 8 from the other half.
-DEVICE void trade_halves(Chunk& chunk) {
-  const bool upper = threadIdx.x & 2;
-#pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    u32 &first = chunk.words[i], &second = chunk.words[2 + i];
-    const u32 received = ptx::shuffle(upper ? first : second, threadIdx.x % 32 ^ 2);
-    first = upper ? received : first;
-    second = upper ? second : received;
-  }
-}
-
-// Where the 8 bytes that a lane then holds lie in each half of a field.
 DEVICE int place_in_half() { return threadIdx.x % 2 * 16 + threadIdx.x % 4 / 2 * 8; }
+DEVICE Chunk joined(u64 first, u64 second) { return {u32(first), u32(first >> 32), u32(second), u32(second >> 32)}; }
 
 DEVICE Chunk from_both_halves(const u8* at, bool first_inside = true, bool second_inside = true) {
-  const u64 first = first_inside ? *reinterpret_cast<const u64*>(at) : 0;
-  const u64 second = second_inside ? *reinterpret_cast<const u64*>(at + 32) : 0;
-  return {u32(first), u32(first >> 32), u32(second), u32(second >> 32)};
+  return joined(first_inside ? *reinterpret_cast<const u64*>(at) : 0, second_inside ? *reinterpret_cast<const u64*>(at + 32) : 0);
 }
+
+// In place of the format's loader. Weights that the other mainloop can take are row-major.
+struct RowWords {
+  Chunk segments[SEGMENTS];
+
+  static DEVICE const u8* lane_start(const u8* codes, int channel, int) {
+    return codes + i64(channel) * WEIGHT_ROW_BYTES + place_in_half();
+  }
+
+  DEVICE void fetch(const u8* start, u32 block, int) {
+    const auto half = [&](int byte) {
+      const bool inside = WEIGHT_ROW_BYTES % BLOCK_BYTES == 0 || block * BLOCK_BYTES + byte + place_in_half() < WEIGHT_ROW_BYTES;
+      return inside ? ptx::load_briefly(start + u64(block) * BLOCK_BYTES + byte) : 0;
+    };
+#pragma unroll
+    for (int s = 0; s < SEGMENTS; ++s) {
+      const u64 first = half(64 * s);
+      segments[s] = joined(first, half(64 * s + 32));
+    }
+  }
+
+  DEVICE u32 operand(const Decoder& decode, int field, int i, Group group) const {
+    u32 words[SEGMENTS];
+#pragma unroll
+    for (int s = 0; s < SEGMENTS; ++s) words[s] = segments[s].words[i];
+    return decode(words, field, group);
+  }
+};

@@ -43,7 +43,7 @@
 
   DEVICE void store(const Accumulators& acc, Tile corner) const {
     constexpr int ROW_CHUNKS = OUT_CHANNELS / 4, STRIDE = 32 * WARPS * SPLIT_K;
-    constexpr int IN_FLIGHT = smaller(ceil_div(TOKENS * ROW_CHUNKS, STRIDE), larger({{ "(CONSUMER_REGISTERS - 48) / 4" if spec.own_slices > 1 else 8 }} / {{ terms }} / PARTS, 1));
+    constexpr int IN_FLIGHT = smaller(ceil_div(TOKENS * ROW_CHUNKS, STRIDE), larger(8 / {{ terms }} / PARTS, 1));
     Partial& partial = shared<Partial, DECODER_BYTES>();
     ptx::sync_threads(1, 32 * WARPS);  // no warp still reads the rings
 #pragma unroll
