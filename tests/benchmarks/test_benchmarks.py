@@ -169,7 +169,7 @@ def test_no_shipped_table_and_no_other_set_holds_an_unseen_layer(bench):
     keys = [
         key for path in tables.SHIPPED.glob("sm_*.json") for key in json.loads(path.read_text())["layers"]
     ]
-    tuned = {tuple(map(int, re.search(r"(\d+)x(\d+)( |$)", key).groups()[:2])) for key in keys}
+    tuned = {tuple(map(int, re.search(r"(\d+)x(\d+)( |_|$)", key).groups()[:2])) for key in keys}
     others = {(c.n, c.k) for name, cases in bench.suite.SETS.items() if name != "unseen" for c in cases}
     assert tuned >= set(bench.suite.LLAMA_8B)
     assert not (tuned | others) & set(bench.suite.UNSEEN_LAYERS)

@@ -215,6 +215,9 @@ class MmaSpec(Spec):
     @classmethod
     def candidates(cls, problem: Problem, m: int, alone: bool) -> Iterator[Spec]:
         tokens = busiest(problem, m)
+        order = cls.fixed_order(problem) if problem.batch_invariant and not problem.experts else None
+        if order and order.products == HALVES and order.slices and order.slices.number == 1:
+            return iter(())  # with one warp for all of K, it is a tenth slower than wgmma
         return _candidates(problem, tokens) if alone or tokens <= 32 else iter(())
 
     @classmethod
