@@ -300,9 +300,7 @@ def _candidates(problem: Problem, m: int) -> Iterator[Spec]:
         if warps_k > max(2, problem.blocks) or row_tiles * warps_n > 16:
             continue
         rounds = ceil_div(problem.blocks, warps_k)
-        depths = sorted(
-            {min(depth, rounds) for depth in (1, 2, 4, 8 if rounds <= 8 or problem.batch_invariant else 4)}
-        )
+        depths = sorted({min(depth, rounds) for depth in (1, 2, 4, 8 if rounds <= 8 else 4)})
         for depth, fused in product(depths, _fusions(problem, tokens, warps_n)):
             yield MmaSpec(problem, tokens, row_tiles, warps_n, warps_k, depth, fused)
 
