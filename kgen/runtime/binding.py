@@ -149,9 +149,9 @@ class Binding:
         return self._norms[dtype], self._arguments.named
 
     def _problem(self, gpu: Gpu, dtype: torch.dtype, out_dtype: torch.dtype | None, routing: str) -> Problem:
-        names = float_name("x", dtype), float_name("out_dtype", out_dtype or dtype)
+        x_type, out_type = float_name("x", dtype), float_name("out_dtype", out_dtype or dtype)
         use = self._experts, routing, self._epilogue, self._batch_invariant
-        return Problem(self._weights, self._n, self._gemm_k, gpu.arch, *names, *use)
+        return Problem(self._weights, self._n, self._gemm_k, gpu.arch, x_type, out_type, *use)
 
     def _new_run(
         self,
