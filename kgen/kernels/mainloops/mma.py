@@ -103,9 +103,7 @@ class MmaSpec(Spec):
 
     @property
     def decode_instructions(self) -> float:
-        weights = self.problem.weights
-        trading = self.by_halves * weights.bits / 8  # two for each stored word
-        return super().decode_instructions + trading + (self.scales_operands and weights.promoted)
+        return super().decode_instructions + (self.scales_operands and self.problem.weights.promoted)
 
     @property
     def _rounds(self) -> int:
@@ -152,6 +150,8 @@ class MmaSpec(Spec):
         # ptxas starts to decode a whole block at once, so that it can reload its registers sooner.
         rounds = self.depth + problem.weights.decoded_ahead + problem.weights.loading_rounds(self.depth)
         ring = int(rounds * 2 * self.row_tiles * row_words)
+        if self.scales_operands and problem.weights.promoted:  # one chain of MMAs, which ptxas overlaps less
+            ring -= 2 * self.depth
         accumulators = 4 * self.row_tiles * octets * (2 if problem.group_k else 1)
         working = (12 if problem.group_k else 7) * (octets + self.row_tiles) + 12 * (octets // 2)
         base = 24 + 10 * (problem.weights.bits < 4) + 20 * (problem.k % 128 != 0)  # the last for tail guards
@@ -215,6 +215,9 @@ class MmaSpec(Spec):
     @classmethod
     def candidates(cls, problem: Problem, m: int, alone: bool) -> Iterator[Spec]:
         tokens = busiest(problem, m)
+        order = cls.fixed_order(problem) if problem.batch_invariant and not problem.experts else None
+        if order and order.products == HALVES and order.slices and order.slices.number == 1:
+            return iter(())  # with one warp for all of K, it is a tenth slower than wgmma
         return _candidates(problem, tokens) if alone or tokens <= 32 else iter(())
 
     @classmethod
@@ -297,9 +300,7 @@ def _candidates(problem: Problem, m: int) -> Iterator[Spec]:
         if warps_k > max(2, problem.blocks) or row_tiles * warps_n > 16:
             continue
         rounds = ceil_div(problem.blocks, warps_k)
-        depths = sorted(
-            {min(depth, rounds) for depth in (1, 2, 4, 8 if rounds <= 8 or problem.batch_invariant else 4)}
-        )
+        depths = sorted({min(depth, rounds) for depth in (1, 2, 4, 8 if rounds <= 8 else 4)})
         for depth, fused in product(depths, _fusions(problem, tokens, warps_n)):
             yield MmaSpec(problem, tokens, row_tiles, warps_n, warps_k, depth, fused)
 
