@@ -15,17 +15,16 @@ from pathlib import Path
 from typing import Any
 
 from kgen.errors import ArgumentError, CompileError
-from kgen.jit.program import Program
+from kgen.jit.program import HOPPER, Program
 
 MAJORS = (13, 12)  # the newest first
 
 _WHEELS = {13: "nvidia-cuda-nvrtc>=13,<14", 12: "nvidia-cuda-nvrtc-cu12>=12.8"}
 _WHEEL_FOLDERS = {13: "nvidia/cu13/lib", 12: "nvidia/cuda_nvrtc/lib"}
 _OLDEST = (12, 8)  # the first that knows sm_100 and sm_120
-_BEFORE_12_9 = {
-    "sm_103": "sm_100",
-    "sm_121": "sm_120",
-}  # for targets that it lacks, ones whose cubins run there
+_BEFORE_12_9 = {"sm_103": "sm_100", "sm_121": "sm_120"}  # whose cubins run on the targets that it lacks
+# ptxas silently puts this in place of a group of wgmmas that it takes for unused, and it can be wrong.
+_EMPTY_WGMMA = bytes.fromhex("f079ff3f00000000")
 
 _log = logging.getLogger("kgen")
 
@@ -164,6 +163,8 @@ def compile_program(program: Program, driver_version: int | None = None) -> Comp
         if re.search(r"\bC75\d\d\b", report):
             raise CompileError(f"ptxas changed the schedule of {subject}:\n{report}")
         cubin = fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+        if program.arch == HOPPER and _EMPTY_WGMMA in cubin:
+            raise CompileError(f"ptxas dropped a group of wgmmas from {subject}")
     finally:
         nvrtc.nvrtcDestroyProgram(byref(handle))
     _log.info("compiled %s in %.2f s", subject, time.perf_counter() - start)

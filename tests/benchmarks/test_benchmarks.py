@@ -169,7 +169,7 @@ def test_no_shipped_table_and_no_other_set_holds_an_unseen_layer(bench):
     keys = [
         key for path in tables.SHIPPED.glob("sm_*.json") for key in json.loads(path.read_text())["layers"]
     ]
-    tuned = {tuple(map(int, re.search(r"(\d+)x(\d+)( |$)", key).groups()[:2])) for key in keys}
+    tuned = {tuple(map(int, re.search(r"(\d+)x(\d+)( |_|$)", key).groups()[:2])) for key in keys}
     others = {(c.n, c.k) for name, cases in bench.suite.SETS.items() if name != "unseen" for c in cases}
     assert tuned >= set(bench.suite.LLAMA_8B)
     assert not (tuned | others) & set(bench.suite.UNSEEN_LAYERS)
@@ -298,6 +298,14 @@ def test_humming_is_given_the_bits_groups_and_tokens_that_kgen_has(bench):
         operands = {"bf16": None, "i8": {"dtype": "int8"}, "e4m3": {"dtype": "float8e4m3"}}
         assert tokens == operands[own.activations.operand("bf16")]
         assert weight.get("has_zero_point", False) == ("zeros" in own.parts(1, 1))
+
+
+def test_the_table_of_schemes_has_true_sizes_errors_and_speeds(bench):
+    table = importlib.import_module("scheme_table")
+    assert table.bits_and_error("w6a16") == pytest.approx((6.258, 0.024), rel=0.02)
+    cases = [case for case in bench.suite.OVERVIEW_CASES if case.m == 16]
+    times = {case: {"kgen": 1, "kgen/layer": 2, "cublas-bf16": 5} for case in cases}
+    assert [table.speed(times, scheme, 16) for scheme in ("w6a16", "w4afp8")] == [5, 2.5]
 
 
 @pytest.mark.parametrize("scheme", ["mxfp4", "mxfp4-fp8"])

@@ -246,45 +246,38 @@ class MultistageSpec(Spec):
         wholes, parts = ceil_div(tiles - last, sms), ceil_div(last * pieces, sms)  # of the busiest SM
         fields = weights.fields * (wholes * problem.blocks + parts * ceil_div(problem.blocks, pieces))
         waves, area = ceil_div(wholes + parts, self.resident), self.tokens * self.channels
+        together = min(self.resident, wholes + parts)
 
-        products = fields * area * weights.block_k / weights.fields
-        tensor = card.mma_microseconds(problem.operand, products)
+        k, field_bytes = fields * weights.block_k / weights.fields, weights.block_bytes / weights.fields
+        rows = min(busiest(problem, m), self.tokens)
+        # In cycles, for 128 bytes of shared memory or four warps' instructions at a time.
+        copies = fields * (rows * SEGMENT_BYTES + self.channels * field_bytes) / 128
+        reads = fields * self.tokens * self.warps_n * SEGMENT_BYTES / 128
+        reads += fields * self.channels * self.warps_m * field_bytes / 128
         decoded = fields * self.channels * self.warps_m / 2  # registers, of a whole warp each
-        decode = decoded * (self.decode_instructions - 1 + self.scales_operands) / 4 * cycle
-        runs = fields * weights.block_k / weights.fields / min(problem.group_k or 1, weights.block_k)
-        field_bytes = weights.block_bytes / weights.fields
-        loaded = fields * (
-            min(busiest(problem, m), self.tokens) * SEGMENT_BYTES + self.channels * field_bytes
-        )
-        read = fields * (
-            self.tokens * self.warps_n * SEGMENT_BYTES + self.channels * self.warps_m * field_bytes
-        )
-        stages = fields / self.fields / min(self.resident, wholes + parts)
-        warps = self.threads // 32 * min(self.resident, wholes + parts)
+        decode = decoded * (self.decode_instructions - 1 + self.scales_operands) / 4
+        promotion = k / min(problem.group_k, weights.block_k) * area / 64 if self.promotes else 0
+        stages, round_trips = fields / self.fields / together, max(pieces, self.row_tiles / pieces)
         resources = {
             "dram": card.dram_microseconds(weights_read(problem, m) * problem.n * problem.weight_row_bytes),
-            "loads": loaded / 32 * cycle,
-            "tensor": tensor,
+            "loads": 4 * copies * cycle,
+            "tensor": card.mma_microseconds(problem.operand, k * area),
             "latency": stages / (self.stages - 1) * 0.5,
         }
         steps = {
             "start": 1.0,
             "waves": waves - 1.0,
-            "decode": decode,
-            "promotion": self.promotes * runs * area / 64 * cycle,
-            "shared_reads": read / 128 * cycle,
-            "copies": loaded / 128 * cycle,
-            "half_lines": loaded / 128 * cycle * (self.fields == 1),
+            "decode": decode * cycle,
+            "promotion": promotion * cycle,
+            "shared_reads": reads * cycle,
+            "copies": copies * cycle,
+            "half_lines": copies * cycle * (self.fields == 1),
             "barriers": stages * 50 * cycle,
-            "few_warps": (decode + read / 128 * cycle) * (warps < 8),
+            "few_warps": (decode + reads) * cycle * (self.threads * together < 256),
             "output": waves * area * self.warps_k / 16 * cycle,
             "second_launch": float(last > 0),
             "partials": last * pieces * area / sms / 4 * cycle,
-            "adding": (last > 0)
-            * self.row_tiles
-            * self.octets
-            * max(pieces / self.row_tiles, 1 / pieces)
-            / 16,
+            "adding": (last > 0) * self.octets * round_trips / 16,
         }
         return resources, steps
 

@@ -70,6 +70,7 @@ WRAPPER void expect(Barrier& b, int bytes) { emu::expect(&b, bytes); }
 WRAPPER void wait(Barrier& b, int parity) { emu::wait(&b, parity); }
 WRAPPER void wait_idly(Barrier& b, int parity) { emu::wait(&b, parity); }
 
+WRAPPER u64 load_briefly(const void* p) { return *static_cast<const u64*>(p); }
 WRAPPER Chunk load_once(const void* p) { return *static_cast<const Chunk*>(p); }
 WRAPPER void copy_chunk_if(bool wanted, void* to, const void* from, bool inside = true) {
   if (wanted) emu::copy_async(to, from, inside);
