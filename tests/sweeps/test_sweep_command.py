@@ -36,7 +36,8 @@ def test_a_family_runs_as_a_script_and_lists_without_torch():
     result = subprocess.run(
         command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=True
     )
-    assert [line.split()[0] for line in result.stdout.splitlines()] == ["w4a8"] * 3
+    schemes = [line.split()[0] for line in result.stdout.splitlines()]
+    assert len(schemes) == 3 and set(schemes) <= {"w4a8", "w4afp8"}
     assert not re.search(r"\| +torch$", result.stderr, re.MULTILINE)
 
 

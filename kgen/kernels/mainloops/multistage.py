@@ -220,7 +220,7 @@ class MultistageSpec(Spec):
     @classmethod
     def candidates(cls, problem: Problem, m: int, alone: bool) -> Iterator[Spec]:
         tokens = busiest(problem, m)
-        # The first wins a tie, where the typical card splits nothing. It should serve other cards and other M.
+        # Where the typical card splits nothing, the first wins. It should suit other cards and other M.
         splits = sorted(_PIECES, key=lambda pieces: (pieces > max(1, problem.k // _PAYING_K), -pieces))
         for tile, fields, pieces, resident in product(_TILES, (1, 2, 4), splits, (1, 2)):
             if tokens > tile[0] // 2:
