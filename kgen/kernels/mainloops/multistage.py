@@ -180,7 +180,9 @@ class MultistageSpec(Spec):
         relayed = (
             ceil_div(4 * self.channels, self.threads) * (weights.block_bytes // 16 + 4) * self.relays_weights
         )
-        margin = 56 + 8 * (words > 2) + 16 * (weights.fields > 4)  # ptxas decodes further ahead
+        margin = (
+            56 + 8 * (words > 2 or self.rounds_weights) + 16 * (weights.fields > 4)
+        )  # ptxas decodes further ahead
         if not self.promotes:  # and loads a long stage's operands all at once
             margin += max(0, self._steps - 2) * (4 * self.row_tiles + 2 * self.octets)
         gathers = not problem.weights_aligned  # a register for each byte in flight
