@@ -131,7 +131,18 @@ def version(driver_version: int | None = None) -> tuple[int, int]:
 
 
 def compile_program(program: Program, driver_version: int | None = None) -> Compiled:
-    """Compile straight to a cubin. ctypes releases the GIL, so threads compile side by side."""
+    """Compile straight to a cubin. ctypes releases the GIL, so threads compile side by side.
+
+    Which kernels ptxas spills is hard to foretell, so a source may have a more frugal form under SPILLED.
+    """
+    compiled = _compiled(program, driver_version)
+    if not compiled.spill_bytes or "#ifdef SPILLED" not in program.source:
+        return compiled
+    frugal = _compiled(replace(program, source="#define SPILLED\n" + program.source), driver_version)
+    return min(compiled, frugal, key=lambda each: each.spill_bytes)
+
+
+def _compiled(program: Program, driver_version: int | None) -> Compiled:
     nvrtc, loaded = _loaded(driver_version)
     handle = ctypes.c_void_p()
 

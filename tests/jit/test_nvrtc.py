@@ -31,18 +31,30 @@ def test_an_nvrtc_that_lacks_a_target_builds_one_that_runs_there(arch, older, mo
     assert f"for '{older}'" in nvrtc.compile_program(tiny(arch=arch)).log
 
 
+CROWDED = """
+extern "C" __global__ void __launch_bounds__(1024, 2) crowded(volatile float* x) {
+  float held[HELD];
+#pragma unroll
+  for (int i = 0; i < HELD; ++i) held[i] = x[i];
+#pragma unroll
+  for (int i = 0; i < HELD; ++i) x[i] = held[HELD - 1 - i];
+}"""
+
+
 def test_spills_are_reported():
-    source = """
-    extern "C" __global__ void __launch_bounds__(1024, 2) crowded(volatile float* x) {
-      float held[64];
-    #pragma unroll
-      for (int i = 0; i < 64; ++i) held[i] = x[i];
-    #pragma unroll
-      for (int i = 0; i < 64; ++i) x[i] = held[63 - i];
-    }"""
-    compiled = nvrtc.compile_program(replace(tiny(), source=source))
+    compiled = nvrtc.compile_program(replace(tiny(), source="#define HELD 64" + CROWDED))
     assert compiled.registers == 32
     assert compiled.spill_bytes > compiled.stack_bytes > 0
+
+
+@pytest.mark.parametrize(("usual", "frugal", "kept"), [(64, 8, 8), (16, 2, 16), (64, 96, 64)])
+def test_a_sources_frugal_form_is_kept_only_if_it_spills_less(usual, frugal, kept):
+    def figures(head):
+        compiled = nvrtc.compile_program(replace(tiny(), source=head + CROWDED))
+        return compiled.registers, compiled.spill_bytes
+
+    both = f"#ifdef SPILLED\n#define HELD {frugal}\n#else\n#define HELD {usual}\n#endif"
+    assert figures(both) == figures(f"#define HELD {kept}")
 
 
 def test_a_ptxas_note_on_the_schedule_is_an_error():

@@ -1,15 +1,19 @@
 """The multistage mainloop's split of a last wave, which the sweeps' two SMs hardly reach."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 import kgen
 from generators.case import parse_case
-from generators.check import wrong_at
+from generators.check import check, wrong_at
 from generators.data import Dice
 from generators.trial import Trial
 from kgen.compat import infinicore
 from kgen.jit.program import HOPPER
+from kgen.kernels.render import render
+from kgen.runtime import call
 from kgen.runtime.devices import required_gpu, standing_in
 from tests.emulator import emulated
 from tests.layers import assert_matches_reference, integers, normal, random_weight
@@ -48,6 +52,14 @@ def test_any_split_matches_the_reference(ada, case):
         assert wrong_at(trial, gpu.limited_to(sms), m, turn) is None, sms
         seen.add(spec._split(m, sms)[1])
     assert {3, 8} < seen and len(seen) >= 4
+
+
+def test_its_frugal_form_matches_the_reference(ada, monkeypatch):
+    def frugal(spec):
+        return replace(program := render(spec), source="#define SPILLED\n" + program.source)
+
+    monkeypatch.setattr(call, "render", frugal)
+    assert check(parse_case(f"w4a16 n=72 k=1100: {SHORT}", ARCH), ada) is None
 
 
 def test_only_a_last_wave_that_leaves_half_the_card_idle_is_split():

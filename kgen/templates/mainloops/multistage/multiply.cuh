@@ -7,6 +7,15 @@ struct Step {
       : number(number), field(number / (SPAN * HALVES) * SPAN + number % SPAN), half(number / SPAN % HALVES) {}
 };
 
+// A kernel that spills is compiled again with SPILLED. The loop runs once, and ptxas moves no work across it.
+DEVICE void meet() {
+#ifdef SPILLED
+#pragma unroll 1
+  for (int turns = blockIdx.y; turns >= 0; --turns)
+#endif
+    ptx::sync_block();
+}
+
 // One warp's way through the ring. Each step's MMAs run beside the loads and the decoding of the next.
 struct Consumer {
   using Operands = u32[OCTETS][2];
@@ -39,7 +48,7 @@ struct Consumer {
   DEVICE void enter(Producer& producer, Step step) {
     if (step.number % STAGE_STEPS == 0) {
       ptx::wait_for_copies<STAGES - 2>();
-      ptx::sync_block();  // this stage has landed, and every warp has read all of the one that is refilled next
+      meet();  // this stage has landed, and every warp has read all of the one that is refilled next
       tokens.advance();
       if (step.field % WEIGHT_FIELDS == 0) weights.advance();
     }
