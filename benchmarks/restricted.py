@@ -6,6 +6,7 @@ exit status says whether a bar is missed.
 
 from __future__ import annotations
 
+import argparse
 import copy
 from collections import defaultdict
 from collections.abc import Iterator
@@ -21,7 +22,7 @@ from vllm_peers import marlin
 
 import kgen
 from kgen.jit.jobs import compile_all
-from kgen.jit.program import HOPPER, stand_in
+from kgen.jit.program import HOPPER, TYPICAL_SMS, stand_in
 from kgen.kernels.mainloops import Spec, parse_tiling
 from kgen.kernels.problem import Problem
 from kgen.kernels.render import render
@@ -46,6 +47,13 @@ BEFORE = {
 
 def pick(case: Case, sms: int) -> Spec:
     return dispatch_table(Problem(format_of(case.scheme), case.n, case.k, ARCH), False).choose(case.m, sms)
+
+
+def compiled(sms: int, driver_version: int | None = None) -> dict[Case, Spec]:
+    specs = {case: pick(case, sms) for case in LLAMA_W4A16 + W8A8}
+    programs = (stand_in(HOPPER, render(each)) for spec in specs.values() for each in kernels_of(spec))
+    compile_all(programs, driver_version=driver_version, progress=False)
+    return specs
 
 
 def timed(case: Case, spec: Spec) -> Iterator[tuple[str, float]]:
@@ -75,12 +83,14 @@ def bars(times: Times) -> Bars:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--compile", action="store_true", help="only fill the cache, which needs no GPU")
+    if parser.parse_args().compile:
+        compiled(TYPICAL_SMS[HOPPER])
+        return
     times: Times = defaultdict(dict)
     with standing_in(ARCH) as gpu:
-        specs = {case: pick(case, gpu.sm_count) for case in LLAMA_W4A16 + W8A8}
-        programs = (stand_in(HOPPER, render(each)) for spec in specs.values() for each in kernels_of(spec))
-        compile_all(programs, driver_version=gpu.driver_version, progress=False)
-        for case, spec in specs.items():
+        for case, spec in compiled(gpu.sm_count, gpu.driver_version).items():
             for variant, us in timed(case, spec):
                 times[case][variant] = us
                 print(*case, variant, f"{us:.2f}", sep=",", flush=True)
