@@ -319,3 +319,17 @@ def test_gpt_oss_layer_is_checked_with_its_biases_and_its_gate(bench, monkeypatc
     monkeypatch.setattr(layer, "activated", lambda model, gate, up: gate * gate.sigmoid() * up)
     with pytest.raises(ArithmeticError, match="wrong answer"):
         list(layer.kgen(model, scheme, x, routes))
+
+
+def test_the_restricted_bars_take_marlins_faster_variant_and_the_w8a8_rate(bench):
+    restricted = importlib.import_module("restricted")
+    times = {"kgen": 100.0, "kgen-before": 100.0, "marlin": 120.0, "marlin-sym": 105.0}
+    known = dict.fromkeys(restricted.LLAMA_W4A16, times) | dict.fromkeys(restricted.W8A8, {"kgen": 400.0})
+    met = [measured >= least for _, measured, least in restricted.bars(known)]
+    assert met == [False, False, False, True, True, False, True]
+
+
+def test_an_sm_89_decodes_on_the_kernels_that_it_had(bench):
+    restricted = importlib.import_module("restricted")
+    for case in (case for case in restricted.LLAMA_W4A16 if case.m <= bench.suite.DECODING):
+        assert restricted.pick(case, 132).tiling.startswith(restricted.BEFORE[case.m, case.n, case.k])
