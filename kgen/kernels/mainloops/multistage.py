@@ -15,6 +15,7 @@ from kgen.formats.weights.lanes import SEGMENT_BYTES
 from kgen.jit.structs import Field, Struct
 from kgen.kernels.cards import CardFacts
 from kgen.kernels.mainloops.base import HUNGRY_TARGETS, SM_REGISTERS, Launches, Spec, edges
+from kgen.kernels.mainloops.order import INTEGERS, Order
 from kgen.kernels.mainloops.wgmma_rs import WgmmaRsSpec
 from kgen.kernels.mainloops.wgmma_ss import WgmmaSsSpec
 from kgen.kernels.mainloops.work import Counts
@@ -174,7 +175,8 @@ class MultistageSpec(Spec):
     def registers(self) -> int:
         """What a thread needs so as not to spill, with a margin."""
         problem, weights = self.problem, self.problem.weights
-        accumulators = 4 * self.row_tiles * self.octets * (1 + self.promotes)
+        widens = self.arch in HUNGRY_TARGETS and problem.operand == "e4m3"  # to 16 bits, with results apart
+        accumulators = 4 * self.row_tiles * self.octets * (1 + (self.promotes or widens))
         words = 2 * weights.block_bytes // SEGMENT_BYTES * weights.decodes
         operands = 4 * self.row_tiles + self.octets * (2 + words + weights.group_bytes // 2)
         relayed = (
@@ -186,7 +188,6 @@ class MultistageSpec(Spec):
         if not self.promotes:  # and loads a long stage's operands all at once
             margin += max(0, self._steps - 2) * (4 * self.row_tiles + 2 * self.octets)
         gathers = not problem.weights_aligned  # a register for each byte in flight
-        widens = self.arch in HUNGRY_TARGETS and problem.operand == "e4m3"  # to 16 bits
         margin += min(48 * (gathers + widens), 80)
         return accumulators + operands + relayed + margin
 
@@ -233,10 +234,16 @@ class MultistageSpec(Spec):
         ring = ceil_div(self.stages * self.fields, weights.fields) * weights.block_k
         return edges((self.pieces - 1) * weights.block_k, weights.block_k, self.pieces * ring)
 
+    # Its bits.
+
+    @classmethod
+    def fixed_order(cls, problem: Problem) -> Order | None:
+        """It splits K as the batch and the card suggest, so only exact sums have one."""
+        return Order(INTEGERS, 0, None) if problem.rounds_weights else None
+
     @property
     def keeps_order(self) -> bool:
-        """It splits K as the batch and the card suggest, so only exact sums do."""
-        return self.problem.rounds_weights
+        return self.order is not None
 
     # Its cost.
 
