@@ -16,7 +16,7 @@ from generators.shapes import token_counts
 from generators.trial import Trial
 from kgen.jit.driver import Gpu
 from kgen.kernels.mainloops import Spec
-from kgen.runtime.devices import gpu_for, required_gpu
+from kgen.runtime.devices import gpu_for, required_gpu, standing_in
 
 _FEW_SMS = 2  # so that a handful of tiles is enough to send a persistent block round its loop
 _CROWD_VALUES = 1 << 25  # the most tokens times K that a run may take
@@ -35,20 +35,23 @@ def _check_gemm(spec: Spec, device: torch.device, seed: int, crowd: bool) -> str
         tokens = min(2 * gpu.sm_count * spec.tokens + 3, _CROWD_VALUES // spec.problem.k)
         runs.append((gpu, tokens))
     trial = Trial(spec, max(m for _, m in runs), Dice(seed, device), device)
-    problem = spec.problem
-    stray = trial.products.square().mean().sqrt() * _SLACK[problem.operand]
-    for turn, (share, m) in enumerate(runs):
-        out, expected = trial.run(share, m, turn), trial.expected(m, turn)
-        y = out.matrix
-        if problem.accumulator == "int" and problem.epilogue.exact:
-            wrong = differing_bits(y, expected.to(y.dtype))
-        else:
-            wrong = beyond_rounding(y, expected, trial.slack(m, turn, stray))
-        wrong = torch.where(expected.isnan(), ~y.isnan(), wrong)  # the poison is NaN
-        if wrong.any() | ~out.margins_intact():
-            return (
-                f"at M = {m}, {first_wrong('outputs', wrong, y, expected) or 'it wrote outside its output'}"
-            )
+    faults = (wrong_at(trial, share, m, turn) for turn, (share, m) in enumerate(runs))
+    return next(filter(None, faults), None)
+
+
+def wrong_at(trial: Trial, gpu: Gpu, m: int, turn: int) -> str | None:
+    out, expected = trial.run(gpu, m, turn), trial.expected(m, turn)
+    problem, y = trial.problem, out.matrix
+    if problem.accumulator == "int" and problem.epilogue.exact:
+        wrong = differing_bits(y, expected.to(y.dtype))
+    else:
+        stray = trial.products.square().mean().sqrt() * _SLACK[problem.operand]
+        if problem.operand == "e4m3" and not problem.weights.promoted and y.is_cuda:
+            stray *= max(1, problem.k / 128) ** 0.5  # it truncates all along K, and not in runs of 128
+        wrong = beyond_rounding(y, expected, trial.slack(m, turn, stray))
+    wrong = torch.where(expected.isnan(), ~y.isnan(), wrong)  # the poison is NaN
+    if wrong.any() | ~out.margins_intact():
+        return f"at M = {m}, {first_wrong('outputs', wrong, y, expected) or 'it wrote outside its output'}"
     return None
 
 
@@ -76,7 +79,8 @@ class Checker:
 
     def __call__(self, case: Case) -> str | None:
         if not self.emulate:
-            return check(case, "cuda", self.seed, self.crowd)
+            with standing_in(case.problem.arch):
+                return check(case, "cuda", self.seed, self.crowd)
         from tests.emulator import KernelFault
 
         try:

@@ -10,9 +10,11 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from kgen.checkpoints.folder import read_if_there, settings_of_folder
 from kgen.checkpoints.limits import check_model_sizes
 from kgen.checkpoints.method import Layout, Method
 from kgen.checkpoints.methods import method_of
+from kgen.checkpoints.widening import format_on
 from kgen.common import jsonfile
 from kgen.errors import ArgumentError, KgenError
 from kgen.formats import Format, weight_format
@@ -85,8 +87,10 @@ class ModelConfig:
     def weights(self, tp: int = 1) -> list[Packed]:
         return list(dict.fromkeys(layer.weight for layer in self.layers([], tp)))
 
-    def layers(self, formats: Sequence[Format], tp: int, more_shapes: Sequence[Shape] = ()) -> list[Layer]:
-        """In each format, or with none as the checkpoint's layers are once loaded, fused and sharded."""
+    def layers(
+        self, formats: Sequence[Format], tp: int, more_shapes: Sequence[Shape] = (), arch: str | None = None
+    ) -> list[Layer]:
+        """In each format, or with none as the checkpoint's are once loaded on `arch`, fused and sharded."""
         guess, found = Guess(self.path, self.fields), list[Layer]()
         built = self.built if self.built and (tp == 1 or self.built.can_be_cut) else None
         if self.built and not built:
@@ -100,16 +104,21 @@ class ModelConfig:
         method = self._method()
         projections = built.quantizable(tp) if built else guess.projections(tp) + guess.head(tp)
         passed_over: set[str] = set()
-        found += _layers([*projections, *more], partial(self._loaded, method, tp, passed_over))
+        found += _layers([*projections, *more], partial(self._loaded, method, tp, arch, passed_over))
         for why in sorted(passed_over):
             _log.warning(
                 "--tp %d cannot cut some layers of %s, which are left out: in %s", tp, self.path, why
             )
         return found
 
-    def _loaded(self, method: Method, tp: int, passed_over: set[str], projection: Projection) -> list[Packed]:
+    def _loaded(
+        self, method: Method, tp: int, arch: str | None, passed_over: set[str], projection: Projection
+    ) -> list[Packed]:
         shape, k = projection.shape, projection.shape[-1]
-        by_matrix = [_layouts(method, matrix) for matrix in projection.matrices]
+        by_matrix = [
+            [replace(each, format=format_on(each.format, arch)) for each in _layouts(method, matrix)]
+            for matrix in projection.matrices
+        ]
         layouts = list(dict.fromkeys(layout for each in by_matrix for layout in each))
         if not all(by_matrix) or (projection.siblings and len({_general(each) for each in layouts}) > 1):
             return []
@@ -132,10 +141,9 @@ class ModelConfig:
         return found
 
     def _method(self) -> Method:
-        stored, beside = self.fields.get("quantization_config"), self.path.with_name("quantize_config.json")
-        path = beside if stored is None and beside.exists() else self.path
-        if path is beside:
-            stored = jsonfile.read_object(beside)
+        read = partial(read_if_there, self.path.parent)
+        stored, name = settings_of_folder(self.fields.get("quantization_config"), read)
+        path = self.path if name == "config.json" else self.path.with_name(name)
         if not stored:
             raise ArgumentError(f"{self.path} has no quantization_config: name a format with --scheme")
         if isinstance(stored, dict) and stored.get("quant_method") == "kgen":
@@ -143,16 +151,18 @@ class ModelConfig:
                 f"{self.path} was saved by kgen, which keeps formats with the tensors: name each with "
                 "--scheme, or record a run with KGEN_RECORD and use --manifest"
             )
+        if isinstance(stored, dict) and "expert_dtype" in self.fields:  # as DeepSeek-V4's config class does
+            stored = {"expert_dtype": self.fields["expert_dtype"]} | stored
         try:
             return method_of(stored, f"{path.name}: quantization_config")
         except KgenError as error:
             raise ArgumentError(f"cannot tell a format from {path} ({error}): use --scheme") from error
 
     def _loaded_formats(self, layout: Layout, k: int) -> list[Format]:
-        format = layout.format_at(k)
-        if layout.scales_in_model_type and self._type == "float32":
-            return [format, weight_format(format).general_format]  # the values decide
-        return [format]
+        weights = weight_format(format := layout.format_at(k))
+        wide = layout.scales_may_be_float32 or (layout.scales_in_model_type and self._type == "float32")
+        values_decide = wide or weights.bounds_scales
+        return list(dict.fromkeys([format, weights.general_format] if values_decide else [format]))
 
 
 def layers_of_shapes(formats: Sequence[Format], shapes: Sequence[Shape]) -> list[Layer]:
@@ -197,8 +207,12 @@ def _uncuttable(format: Format, projection: Projection, tp: int) -> str | None:
     weights, cuts = weight_format(format), []
     if projection.cut == "K" and tp > 1 and weights.activations.mixes_columns:
         return "the rotation mixes all of K"
-    if projection.cut == "K" and not weights.grouped:
-        cuts = [(projection.shape[-1], part.columns) for part in weights.parts(1, 1).values() if part.columns]
+    parts, k = weights.parts(1, 1), projection.shape[-1]
+    if projection.cut == "K" and "g_idx" not in parts:
+        cuts = [(k, part.columns) for part in parts.values() if part.columns]
+    elif projection.cut == "K" and weights.activations.quantized and format.group_size:
+        # Only floats can be gathered, so a cut must suit the smallest group that can repeat the scales.
+        cuts = [(k, min(filter(None, weights.options["group_size"])))]
     if projection.cut == "N":
         cuts = [(each.rows, block) for each in projection.matrices for block in _row_blocks(format)]
     for share, block in cuts:

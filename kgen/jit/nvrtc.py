@@ -9,19 +9,22 @@ import re
 import sys
 import time
 from ctypes import byref
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from kgen.errors import ArgumentError, CompileError
-from kgen.jit.program import Program
+from kgen.jit.program import HOPPER, Program
 
 MAJORS = (13, 12)  # the newest first
 
 _WHEELS = {13: "nvidia-cuda-nvrtc>=13,<14", 12: "nvidia-cuda-nvrtc-cu12>=12.8"}
 _WHEEL_FOLDERS = {13: "nvidia/cu13/lib", 12: "nvidia/cuda_nvrtc/lib"}
 _OLDEST = (12, 8)  # the first that knows sm_100 and sm_120
+_BEFORE_12_9 = {"sm_103": "sm_100", "sm_121": "sm_120"}  # whose cubins run on the targets that it lacks
+# ptxas silently puts this in place of a group of wgmmas that it takes for unused, and it can be wrong.
+_EMPTY_WGMMA = bytes.fromhex("f079ff3f00000000")
 
 _log = logging.getLogger("kgen")
 
@@ -128,7 +131,18 @@ def version(driver_version: int | None = None) -> tuple[int, int]:
 
 
 def compile_program(program: Program, driver_version: int | None = None) -> Compiled:
-    """Compile straight to a cubin. ctypes releases the GIL, so threads compile side by side."""
+    """Compile straight to a cubin. ctypes releases the GIL, so threads compile side by side.
+
+    Which kernels ptxas spills is hard to foretell, so a source may have a more frugal form under SPILLED.
+    """
+    compiled = _compiled(program, driver_version)
+    if not compiled.spill_bytes or "#ifdef SPILLED" not in program.source:
+        return compiled
+    frugal = _compiled(replace(program, source="#define SPILLED\n" + program.source), driver_version)
+    return min(compiled, frugal, key=lambda each: each.spill_bytes)
+
+
+def _compiled(program: Program, driver_version: int | None) -> Compiled:
     nvrtc, loaded = _loaded(driver_version)
     handle = ctypes.c_void_p()
 
@@ -143,7 +157,8 @@ def compile_program(program: Program, driver_version: int | None = None) -> Comp
         check(read(handle, buffer))
         return buffer.raw
 
-    flags = [flag.encode() for flag in options(program)]
+    target = program.arch if loaded >= (12, 9) else _BEFORE_12_9.get(program.arch, program.arch)
+    flags = [flag.encode() for flag in options(replace(program, arch=target))]
     if loaded >= (12, 9):
         flags.append(b"--no-cache")  # NVRTC's own cache would start the driver and write under HOME
     start = time.perf_counter()
@@ -159,6 +174,8 @@ def compile_program(program: Program, driver_version: int | None = None) -> Comp
         if re.search(r"\bC75\d\d\b", report):
             raise CompileError(f"ptxas changed the schedule of {subject}:\n{report}")
         cubin = fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+        if program.arch == HOPPER and _EMPTY_WGMMA in cubin:
+            raise CompileError(f"ptxas dropped a group of wgmmas from {subject}")
     finally:
         nvrtc.nvrtcDestroyProgram(byref(handle))
     _log.info("compiled %s in %.2f s", subject, time.perf_counter() - start)

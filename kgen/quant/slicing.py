@@ -17,7 +17,7 @@ from kgen.quant.regrouping import regrouped
 def cut_rows(plain: PlainWeight, start: int, stop: int) -> PlainWeight:
     by_row = {name: part.rows for name, part in plain.parts.items() if part.rows != SHARED}
     parts = {name: plain.tensors[name][_entries(start, stop, size)] for name, size in by_row.items()}
-    return plain.replaced(None, codes=plain.codes[start:stop], **parts)
+    return _fitting(plain.replaced(None, codes=plain.codes[start:stop], **parts))
 
 
 def cut_columns(plain: PlainWeight, start: int, stop: int) -> PlainWeight:
@@ -26,7 +26,7 @@ def cut_columns(plain: PlainWeight, start: int, stop: int) -> PlainWeight:
         raise ArgumentError(f"dim must not be K's for {format.scheme}, whose rotation mixes all of K")
     by_column = {name: part.columns for name, part in plain.parts.items() if part.columns}
     plain = plain.replaced(codes=plain.codes[:, start:stop])
-    if not (plain.weights.grouped and by_column):
+    if not (by_column and "g_idx" in plain.weights.parts(1, 1)):
         parts = {
             name: plain.tensors[name][:, _entries(start, stop, size)] for name, size in by_column.items()
         }
@@ -38,7 +38,12 @@ def cut_columns(plain: PlainWeight, start: int, stop: int) -> PlainWeight:
         g_idx = torch.arange(start, stop, device=plain.codes.device) // format.group_size
     if not whole:  # what is left of each group may fit smaller groups that repeat its scales
         format = fitting_format(format, g_idx.unique(return_counts=True)[1].tolist())
-    return regrouped(plain.replaced(format), g_idx)
+    return _fitting(regrouped(plain.replaced(format), g_idx))
+
+
+def _fitting(shard: PlainWeight) -> PlainWeight:
+    """A format's bounds may compare scales with one another, and a shard has other neighbours."""
+    return shard.generalized() if shard.weights.misfit(shard.tensors) else shard
 
 
 def _entries(start: int, stop: int, size: int) -> slice:

@@ -23,24 +23,51 @@ def test_the_output_is_a_cubin_for_the_architecture(arch):
     assert (compiled.registers > 0, compiled.spill_bytes, compiled.stack_bytes) == (True, 0, 0)
 
 
+@pytest.mark.parametrize(("arch", "older"), [("sm_103", "sm_100"), ("sm_121", "sm_120")])
+def test_an_nvrtc_that_lacks_a_target_builds_one_that_runs_there(arch, older, monkeypatch):
+    library, _ = nvrtc._loaded(None)
+    monkeypatch.setattr(nvrtc, "_loaded", lambda _: (library, (12, 8)))
+    monkeypatch.setenv("CUDA_CACHE_DISABLE", "1")
+    assert f"for '{older}'" in nvrtc.compile_program(tiny(arch=arch)).log
+
+
+CROWDED = """
+extern "C" __global__ void __launch_bounds__(1024, 2) crowded(volatile float* x) {
+  float held[HELD];
+#pragma unroll
+  for (int i = 0; i < HELD; ++i) held[i] = x[i];
+#pragma unroll
+  for (int i = 0; i < HELD; ++i) x[i] = held[HELD - 1 - i];
+}"""
+
+
 def test_spills_are_reported():
-    source = """
-    extern "C" __global__ void __launch_bounds__(1024, 2) crowded(volatile float* x) {
-      float held[64];
-    #pragma unroll
-      for (int i = 0; i < 64; ++i) held[i] = x[i];
-    #pragma unroll
-      for (int i = 0; i < 64; ++i) x[i] = held[63 - i];
-    }"""
-    compiled = nvrtc.compile_program(replace(tiny(), source=source))
+    compiled = nvrtc.compile_program(replace(tiny(), source="#define HELD 64" + CROWDED))
     assert compiled.registers == 32
     assert compiled.spill_bytes > compiled.stack_bytes > 0
+
+
+@pytest.mark.parametrize(("usual", "frugal", "kept"), [(64, 8, 8), (16, 2, 16), (64, 96, 64)])
+def test_a_sources_frugal_form_is_kept_only_if_it_spills_less(usual, frugal, kept):
+    def figures(head):
+        compiled = nvrtc.compile_program(replace(tiny(), source=head + CROWDED))
+        return compiled.registers, compiled.spill_bytes
+
+    both = f"#ifdef SPILLED\n#define HELD {frugal}\n#else\n#define HELD {usual}\n#endif"
+    assert figures(both) == figures(f"#define HELD {kept}")
 
 
 def test_a_ptxas_note_on_the_schedule_is_an_error():
     # Without launch bounds ptxas ignores setmaxnreg, and says so only in the log.
     source = 'extern "C" __global__ void k() { asm volatile("setmaxnreg.dec.sync.aligned.u32 40;"); }'
     with pytest.raises(CompileError, match="C75"):
+        nvrtc.compile_program(replace(tiny(), source=source))
+
+
+def test_a_group_with_no_wgmma_left_is_an_error():
+    commit = "wgmma.fence.sync.aligned; wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
+    source = f'extern "C" __global__ void k() {{ asm volatile("{commit}"); }}'
+    with pytest.raises(CompileError, match="dropped a group of wgmmas"):
         nvrtc.compile_program(replace(tiny(), source=source))
 
 

@@ -2,24 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import TYPE_CHECKING, Any, ClassVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
+from kgen.common.forks import cached_property
 from kgen.jit.program import HOPPER, SHARED_BYTES
 from kgen.jit.structs import Struct
+from kgen.kernels.cards import CardFacts
+from kgen.kernels.mainloops.order import Order, Slices
 from kgen.kernels.mainloops.work import Counts, Pipeline, Work
 from kgen.kernels.params import GEMM_PARAMS
 from kgen.kernels.problem import Problem
 
 SM_REGISTERS = 1 << 16
 RESERVED_SHARED_BYTES = 1024  # what the driver keeps of each block's shared memory
+HUNGRY_TARGETS = ("sm_100", "sm_103")  # for which ptxas takes more registers
 
 _LATE_TRIGGER_BYTES = 32 << 10  # a block that reads fewer is done sooner than a late one could start
 
 Describe = Callable[[int, int, int, int, int, int], bytes]  # `Gpu.tensor_map`
 # From the address of the weights, and the addresses and pitches of the tokens and the output.
 Maps = Callable[[int, int, int, int, int], bytes]
+
+
+class Launches(NamedTuple):
+    """The launches of a kernel that may hand partial results on to itself, through a workspace."""
+
+    workspace_bytes: int
+    each: Sequence[tuple[int, Callable[[int], bytes]]]  # blocks, and what packs `maps` from its address
 
 
 @dataclass(frozen=True)
@@ -66,6 +78,36 @@ class Spec:
         tiling = (f"{initials[name]}{int(value)}" for name, value in self.options.items())
         return "_".join(["kgen", self.problem.label, self.mainloop, *tiling])
 
+    # How it takes the weights and applies their scales.
+
+    @property
+    def rounds_weights(self) -> bool:
+        return self.problem.rounds_weights
+
+    @property
+    def promotes(self) -> bool:
+        """Whether each group's MMA result is scaled, and added to float32 accumulators."""
+        return self.problem.weights.promoted and not self.rounds_weights
+
+    @property
+    def decoder(self) -> str | Path:
+        weights = self.problem.weights
+        return (self.rounds_weights and weights.scaling_decoder) or weights.decoder
+
+    @property
+    def decode_instructions(self) -> float:
+        weights = self.problem.weights
+        return weights.scaling_decode_instructions if self.rounds_weights else weights.decode_instructions
+
+    @property
+    def accumulator(self) -> str:
+        return self.problem.mma_result if self.rounds_weights else self.problem.accumulator
+
+    @property
+    def relays_weights(self) -> bool:
+        """Whether it stages what the format's loader fetches, as the `segments` of a row-major weight."""
+        return False
+
     # Its candidates.
 
     @classmethod
@@ -86,6 +128,8 @@ class Spec:
         """Why this specialization cannot be built, if it cannot."""
         if self.problem.tile_tokens_divide % self.tokens:
             return "its tiles could straddle two experts"
+        if self.problem.batch_invariant and not self.keeps_order:
+            return "it does not add in the order that this batch-invariant problem fixes"
         return None
 
     def for_problem(self, problem: Problem) -> Spec:
@@ -96,7 +140,32 @@ class Spec:
         """By name, the values of K either side of its pipeline's length, for the sweeps."""
         raise NotImplementedError
 
+    # Its bits. A mainloop that states no order is batch-invariant only for formats whose sums are exact.
+
+    @classmethod
+    def fixed_order(cls, problem: Problem) -> Order | None:
+        """That of every kernel of a batch-invariant problem which this mainloop serves."""
+        return None
+
+    @cached_property
+    def order(self) -> Order | None:
+        """The one that it must keep to, if its problem is batch-invariant."""
+        return self.fixed_order(self.problem) if self.problem.batch_invariant else None
+
+    @property
+    def slices(self) -> Slices | None:
+        return self.order.slices if self.order else None
+
+    @property
+    def keeps_order(self) -> bool:
+        """Whether this tiling can."""
+        return False
+
     # Its cost.
+
+    def counts_on(self, card: CardFacts, m: int) -> tuple[Counts, Counts] | None:
+        """All of its terms, from a card's facts. None if it adds to those of select/cost.py."""
+        return None
 
     def count(self, work: Work, resources: Counts, steps: Counts) -> None:
         """Adds its own terms to those of select/cost.py."""
@@ -142,6 +211,10 @@ class Spec:
     def tensor_maps(self, describe: Describe, m: int) -> tuple[int, Maps | None]:
         """The height of the tokens' short box, and what packs `maps` for a launch."""
         return 0, None
+
+    def launches(self, m: int, sms: int) -> Launches | None:
+        """None for one launch of `grid`, with its tensor maps."""
+        return None
 
     def late_trigger(self, blocks: int, sms: int) -> bool:
         """Whether the next kernel should start only once this one is past its PDL wait.

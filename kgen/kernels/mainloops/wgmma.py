@@ -58,6 +58,11 @@ class WgmmaSpec(Spec):
         return self.rows if self.decodes else self.columns
 
     @property
+    def mma_columns(self) -> int:
+        """The width of one wgmma."""
+        return self.columns
+
+    @property
     def cluster(self) -> int:
         return self.pair * self.split
 
@@ -84,6 +89,42 @@ class WgmmaSpec(Spec):
     @property
     def steps(self) -> int:
         return ceil_div(self.problem.blocks, self.blocks)
+
+    @cached_property
+    def own_slices(self) -> int:
+        """The slices of K that one block accumulates apart."""
+        return max(1, self.slices.number // self.split) if self.slices else 1
+
+    @property
+    def keeps_order(self) -> bool:
+        """Slices must be whole steps, and the blocks of a cluster must take as many each."""
+        if not (slices := self.slices):
+            return True
+        return slices.number % self.split == 0 and (slices.number == 1 or slices.blocks % self.blocks == 0)
+
+    @cached_property
+    def held_totals(self) -> int:
+        """Without split-K, the registers that keep earlier slices' totals. The rest are in shared memory."""
+        if self.own_slices == 1 or self.split > 1:
+            return 0
+        return min(
+            self.row_tiles * self.columns // 2, max(0, self._left_by(40) - self.own_registers) // 4 * 4
+        )
+
+    @property
+    def _earlier_slices_bytes(self) -> int:
+        if self.own_slices == 1 or self.split > 1:
+            return (self.own_slices - 1) * self._partial_bytes
+        totals = 4 * self.rows * self.columns - 4 * self.held_totals * self.decoding_threads
+        return max(0, totals - self._staging_bytes // self.warpgroups // 2048 * 2048 * self.warpgroups)
+
+    @property
+    def _partial_bytes(self) -> int:
+        return 4 * self.tokens * (self.channels + 8)
+
+    @property
+    def _staging_bytes(self) -> int:
+        return self.warpgroups * self.staging * self.piece_columns * self._piece_rows * 2
 
     @property
     def box_bytes(self) -> int:
@@ -157,7 +198,8 @@ class WgmmaSpec(Spec):
     @property
     def _fixed_bytes(self) -> int:
         return (
-            self.warpgroups * self.staging * self.piece_columns * self._piece_rows * 2
+            self._staging_bytes
+            + self._earlier_slices_bytes
             + 4 * self.tokens
             + 8 * self.channels
             + self.problem.schedule_bytes
@@ -228,6 +270,11 @@ class WgmmaSpec(Spec):
     @property
     def registers(self) -> int:
         """What a consumer needs so as not to spill."""
+        return self.own_registers + self.held_totals
+
+    @property
+    def own_registers(self) -> int:
+        """Those of one slice's mainloop, and of the epilogue."""
         raise NotImplementedError
 
     def fault(self) -> str | None:
@@ -236,7 +283,7 @@ class WgmmaSpec(Spec):
             return f"{self.mainloop} does not serve this format, or this is not sm_90a"
         if min(self.warpgroups, self.row_tiles, self.columns, self.cluster, self.blocks, self.resident) < 1:
             return "its sizes must be positive"
-        if self.columns % (16 if problem.operand == "i8" and self.columns > 32 else 8):
+        if self.mma_columns % (16 if problem.operand == "i8" and self.mma_columns > 32 else 8):
             return "wgmma has no such width"
         if self._out_columns % 8:
             return "each part of its weights must fill whole swizzle atoms"
@@ -263,9 +310,8 @@ class WgmmaSpec(Spec):
         return super().fault()
 
     def _partials_fit(self) -> bool:
-        partials = 4 * self.tokens * (self.channels + 8)
         weights = self.weight_stages * self.channels * self.blocks * self.problem.weights.block_bytes
-        return partials <= weights + self.token_stages * self.stage_atoms * self.tokens * 128
+        return self._partial_bytes <= weights + self.token_stages * self.stage_atoms * self.tokens * 128
 
     @property
     def _can_stage(self) -> bool:
@@ -318,7 +364,7 @@ class WgmmaSpec(Spec):
         instructions = 4 * atoms * self.row_tiles  # wgmmas that one warpgroup issues
         tile = self.rows * self.columns / 16384
         stored = tile * rows / self.tokens
-        promoted = problem.weights.promoted and not self.decodes
+        promoted = self.promotes and not self.decodes  # or else it counts as decoding
         resources["latency"] = waves * own_steps / (self.weight_stages - 1) * 0.8
         resources["token_latency"] = waves * atoms / self.stage_atoms / (self.token_stages - 1) * 0.5
         resources["issue"] = share * instructions * self.warpgroups * 24 / CYCLES
@@ -329,10 +375,10 @@ class WgmmaSpec(Spec):
         steps["iterations"] = share * own_steps / self.weight_stages * 0.1
         steps["serial_work"] = waves * (decode + tensor) / self.warpgroups
         steps["promotion"] = share * promoted * (tensor + atoms * self.row_tiles * 64 / CYCLES) / 10
-        steps["staged_output"] = share * tile * bool(self.staging)
+        steps["staged_output"] = share * tile * (bool(self.staging) + (self.own_slices - 1) / 2)
         steps["narrow_pieces"] = share * tile * bool(self.staging) * 16 / self.piece_columns
         steps["slow_stores"] = share * stored * (self.split == 1 and (not self.staging or problem.out_n % 2))
-        steps["gathered_output"] = share * stored * (self.split > 1)
+        steps["gathered_output"] = share * stored * (self.split > 1) * (1 + self.own_slices) / 2
         steps["staging"] = float(bool(self.staging))
         steps["split"] = waves * (self.split > 1) * 0.5
         steps["wide_split"] = waves * (self.split - 1) * 0.1

@@ -11,6 +11,7 @@ from typing import ClassVar
 from kgen.common.forks import cached_property
 from kgen.common.sizes import ceil_div, round_up
 from kgen.formats.activations.e4m3 import FP8_BLOCK
+from kgen.kernels.mainloops.order import WGMMA_FP8, WGMMA_ROWS, Order, slices_of
 from kgen.kernels.mainloops.wgmma import WgmmaSpec, token_tiles
 from kgen.kernels.problem import Problem
 
@@ -24,6 +25,10 @@ class WgmmaSsSpec(WgmmaSpec):
 
     mainloop: ClassVar = "wgmma_ss"
     decodes: ClassVar = False
+
+    @classmethod
+    def fixed_order(cls, problem: Problem) -> Order:
+        return Order(WGMMA_FP8, problem.group_k, slices_of(problem, WGMMA_ROWS))
 
     @property
     def run_columns(self) -> int:
@@ -41,7 +46,7 @@ class WgmmaSsSpec(WgmmaSpec):
         return round_up(self.tokens + 4 + self.columns // self.run_columns, 4) if self.problem.group_k else 0
 
     @property
-    def registers(self) -> int:
+    def own_registers(self) -> int:
         accumulators = 28 + self.row_tiles * self.columns // 2
         if not self.problem.group_k:
             # The epilogue scales a piece at a time, and may carry it out in several narrow units.

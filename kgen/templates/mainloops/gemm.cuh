@@ -19,7 +19,7 @@ constexpr bool WEIGHTS_ALIGNED = {{ problem.weights_aligned }};
 constexpr bool BORROWED = {{ weights.borrowed }};  // the kernel ahead may still be writing the weights
 
 constexpr int GROUP_K = {{ problem.group_k }};  // weights that share a Group; 0 where the epilogue scales alone
-constexpr bool PROMOTED = {{ weights.promoted }};  // a group's MMA result needs scaling, unless its operands have been
+constexpr bool PROMOTED = {{ spec.promotes if problem.batch_invariant else weights.promoted }};  // a group's MMA result needs scaling, unless its operands have been
 constexpr int GROUPS = {{ problem.groups }};
 constexpr int GROUP_PITCH = ceil_div(N, 4) * 4;  // a weight row's own are stored as [GROUPS][GROUP_PITCH]
 constexpr bool TOKENS_SCALED = {{ problem.tokens_scaled }};  // by one scale a token, in the epilogue
@@ -40,7 +40,7 @@ constexpr int DECODING_THREADS = {{ spec.decoding_threads }};  // the first of t
 
 using Operand = {{ problem.operand }};
 using MmaResult = {{ problem.mma_result }};
-using Accumulator = {{ problem.accumulator }};
+using Accumulator = {{ spec.accumulator }};
 using Out = {{ problem.out_dtype }};
 using Half = {{ "f16" if problem.out_dtype == "f16" else "bf16" }};  // Out, where that has 16 bits
 
@@ -72,7 +72,7 @@ template <class AnyGroup> DEVICE AnyGroup in_half(AnyGroup group, int) { return 
 {% include weights.scale_rule | string %}
 static_assert(GROUP_K == 0 || sizeof(Group) == {{ weights.group_bytes }}, "as the format packs it");
 
-{% include weights.decoder | string %}
+{% include spec.decoder | string %}
 
 {% include problem.epilogue.template | string %}
 

@@ -103,11 +103,7 @@ DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "me
 // Returns once this thread's stores have read their shared memory.
 DEVICE void wait_for_store_reads() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
-// Four matrices of 8 rows by 16 bytes. Lane 8 i + r gives the address of row r of matrix i.
-DEVICE void load_matrices(u32 (&d)[4], const void* row) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {{ operands(0, 4) }}, [%4];"
-               : {{ constraints("=r", "d", 4) }} : "r"(shared_address(row)) : "memory");
-}
+{% include "ptx/load_matrices.cuh" %}
 // No memory clobber, so that loads can move past it. It keeps its order with the fences, which are volatile.
 template <bool TRANSPOSED> DEVICE void store_matrices(void* row, const u32 (&a)[4]) {
   if constexpr (TRANSPOSED)
@@ -124,7 +120,7 @@ template <int PENDING> DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory");
 }
 
-{% set count = spec.columns // 2 %}
+{% set count = spec.mma_columns // 2 %}
 {% set first = count + (4 if spec.decodes else 1) %}
 {% set types = "s32.s8.s8" if problem.mma_result == "int" else ["f32", problem.operand, problem.operand] | join(".") %}
 {% set signs_and_order = {"i8": "", "e4m3": ", 1, 1"}.get(problem.operand, ", 1, 1, 0") %}
@@ -136,7 +132,7 @@ DEVICE void wgmma(Result (&d)[{{ count }}], {{ "const u32 (&a)[4]" if spec.decod
   static_assert(SAME<T, {{ problem.operand }}>);
   asm volatile(
       "{\n.reg .pred accumulate;\nsetp.ne.b32 accumulate, %{{ first + 1 }}, 0;\n"
-      "wgmma.mma_async.sync.aligned.m64n{{ spec.columns }}k{{ problem.step_k }}.{{ types }} "
+      "wgmma.mma_async.sync.aligned.m64n{{ spec.mma_columns }}k{{ problem.step_k }}.{{ types }} "
       "{{ operands(0, count) }}, "
       "{{ operands(count, 4) if spec.decodes else "%" ~ count }}, %{{ first }}, accumulate{{ signs_and_order }};\n}"
       : {{ constraints("+r" if problem.mma_result == "int" else "+f", "d", count) }}

@@ -1,7 +1,22 @@
 // The register mainloop: weights are decoded into registers as operand A, and tokens are operand B.
 // While one batch of fields is in the tensor cores, the next is decoded into a second set of registers.
 constexpr int BATCH_FIELDS = {{ spec.batch_fields }};
+{% if spec.passes == 1 %}
 static_assert(STEP_BLOCKS * FIELDS / BATCH_FIELDS % 2 == 0, "the two sets must alternate across steps too");
+{% endif %}
+{% if weights.grouped and activations.quantized %}
+
+// 8-bit operands cannot take a scale once they are decoded.
+template <class AnyGroup> DEVICE u32 scale_operand(u32 operand, AnyGroup) { return operand; }
+{% endif %}
+{% if spec.promotes %}
+
+// So the MMA result of each run of fields under one scale is promoted to float32 instead.
+constexpr int RUN_FIELDS = {{ spec.run_fields }};
+static_assert(RUN_FIELDS % BATCH_FIELDS == 0 && GROUP_K % (RUN_FIELDS * FIELD_K) == 0 && !TOKENS_GROUPED);
+constexpr int PASSES = {{ spec.passes }}, PASS_COLUMNS = COLUMNS / PASSES;
+using Partials = MmaResult[ROW_TILES][PASS_COLUMNS / 2];
+{% endif %}
 
 struct Mainloop {
   Shared& s;
@@ -59,8 +74,13 @@ struct Mainloop {
     }
   }
 
+{% if spec.promotes %}
+  DEVICE void multiply_batch(Partials& acc, Operands& a, int field, int pass = 0) const {
+    const u64 stage = descriptor(s.tokens) + u32(tokens.stage * sizeof(s.tokens[0]) / 16) + pass * PASS_COLUMNS * 8;
+{% else %}
   DEVICE void multiply_batch(Accumulators& acc, Operands& a, int field) const {
     const u64 stage = descriptor(s.tokens) + u32(tokens.stage * sizeof(s.tokens[0]) / 16);
+{% endif %}
     const u64 b = stage + (field / 2 % STAGE_ATOMS * TOKENS * 128 + field % 2 * 64) / 16;
     pin_all(a);
     ptx::wgmma_fence();
@@ -68,10 +88,13 @@ struct Mainloop {
     for (int half = 0; half < 2 * BATCH_FIELDS; ++half)
 #pragma unroll
       for (int tile = 0; tile < ROW_TILES; ++tile)
-        ptx::wgmma<Operand>(acc[tile], a[tile][half], b + 2 * half, true);
+        ptx::wgmma<Operand>(acc[tile], a[tile][half], b + 2 * half, {{ "half > 0 || field % RUN_FIELDS > 0" if spec.promotes else true }});
     ptx::wgmma_commit();
   }
 
+{% if spec.promotes %}
+{% include "mainloops/wgmma/promotion" ~ ("_in_passes" if spec.passes > 1 else "") ~ ".cuh" %}
+{% else %}
   DEVICE void run(Accumulators& acc, const Walk& walk, Tile) {
     constexpr int STAGE_FIELDS = 2 * STAGE_ATOMS;
     Operands a[2];
@@ -98,4 +121,5 @@ struct Mainloop {
     tokens.release_last();
     pin_all(acc);
   }
+{% endif %}
 };
