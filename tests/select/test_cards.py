@@ -10,6 +10,7 @@ from kgen.formats.registry import SCHEMES
 from kgen.jit.program import ARCHITECTURES, HOPPER, SHARED_BYTES, TYPICAL_SMS
 from kgen.kernels import space
 from kgen.kernels.cards import CARDS, card_of
+from kgen.kernels.epilogues import gated
 from kgen.kernels.problem import Problem
 from kgen.select import cost
 from kgen.select.dispatch import dispatch_table
@@ -74,3 +75,8 @@ def test_a_batch_invariant_problem_gets_it_only_where_sums_are_exact():
 
     assert mainloops(Format("w4a16")) == mainloops(Format("fp8")) == {"mma"}
     assert mainloops(Format("w8a8")) == mainloops(Format("w4a8", group_size=128)) == {"multistage"}
+
+
+def test_on_hopper_a_weight_that_wgmma_cannot_serve_stays_on_the_kernels_that_were_surveyed():
+    problem = Problem(Format("w4a16"), 2 * 257, 4096, HOPPER, epilogue=gated("silu"))
+    assert dispatch_table(problem, False).choose(300, 132).mainloop == "mma"

@@ -88,7 +88,8 @@ def test_the_sample_covers_each_pair_of_tiling_options():
     offered = [spec for scheme in SCHEMES for spec in space.specs(Problem(Format(scheme), 256, 8192, HOPPER))]
     assert not pairs(offered) - pairs(specs)
     assert {spec.mainloop for spec in specs} == set(MAINLOOPS)
-    assert {(spec.problem.format.scheme, spec.mainloop) for spec in specs} == {
+    own = [spec for spec in specs if not spec.problem.weights.borrowed]
+    assert {(spec.problem.format.scheme, spec.mainloop) for spec in own} == {
         (spec.problem.format.scheme, spec.mainloop) for spec in offered
     }
 

@@ -12,6 +12,7 @@ from kgen.common.forks import cached_property
 from kgen.common.sizes import FLOAT_BYTES, ceil_div
 from kgen.formats import WeightFormat
 from kgen.formats.weights.lanes import SEGMENT_BYTES
+from kgen.jit.program import HOPPER
 from kgen.jit.structs import Field, Struct
 from kgen.kernels.cards import CardFacts
 from kgen.kernels.mainloops.base import HUNGRY_TARGETS, SM_REGISTERS, Launches, Spec, edges
@@ -182,9 +183,9 @@ class MultistageSpec(Spec):
         relayed = (
             ceil_div(4 * self.channels, self.threads) * (weights.block_bytes // 16 + 4) * self.relays_weights
         )
-        margin = (
-            56 + 8 * (words > 2 or self.rounds_weights) + 16 * (weights.fields > 4)
-        )  # ptxas decodes further ahead
+        # ptxas decodes these further ahead,
+        margin = 56 + 16 * (weights.fields > 4)
+        margin += 8 * (words > 2 or (weights.grouped and problem.activations.quantized))
         if not self.promotes:  # and loads a long stage's operands all at once
             margin += max(0, self._steps - 2) * (4 * self.row_tiles + 2 * self.octets)
         gathers = not problem.weights_aligned  # a register for each byte in flight
@@ -216,7 +217,9 @@ class MultistageSpec(Spec):
 
     @classmethod
     def serves(cls, problem: Problem) -> bool:
-        if WgmmaRsSpec.serves(problem) or WgmmaSsSpec.serves(problem):
+        """On Hopper, only the drop-ins that wgmma does not: select/correction.py has not measured it."""
+        by_wgmma = WgmmaRsSpec.serves(problem) or WgmmaSsSpec.serves(problem)
+        if by_wgmma or (problem.arch == HOPPER and not problem.weights.borrowed):
             return False
         return any(cls(problem, *tile, fields=1).fault() is None for tile in _TILES)
 
