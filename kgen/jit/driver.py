@@ -100,8 +100,8 @@ class Card:
         return self._callers.get(caller) or self._meet(caller)
 
     def _meet(self, caller: tuple[int | None, int]) -> Gpu:
-        failed, device = cuda.cuCtxGetDevice()
-        visiting = bool(failed) or int(device) != int(self._device)
+        # Asking for the stream may have given this thread a context, but others that have none share its key.
+        visiting = caller[0] is None or int(cuda.cuCtxGetDevice()[1]) != int(self._device)
         doing = f"counting the SMs of GPU {self.index}"
         with self.entered() if visiting else nullcontext():
             context, sm_count = _checked(cuda.cuStreamGetCtx(caller[1]), doing), self.sm_count

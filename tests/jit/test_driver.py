@@ -42,6 +42,19 @@ def test_each_card_loads_its_own_kernel_and_the_current_card_stays_current():
     assert len(mock.functions) == 2
 
 
+def test_a_thread_that_gains_a_context_by_asking_for_its_stream_does_not_speak_for_later_ones():
+    def stream():
+        if threading.current_thread() is threading.main_thread():
+            mock.thread.contexts[:] = [100]  # as PyTorch's first use of the runtime does
+        return 0
+
+    with mocked() as mock, ThreadPoolExecutor(1) as thread:
+        card = Card(0, stream)
+        card.current()
+        thread.submit(lambda: card.current().load(tiny())(1, 1, WORD)).result()
+    assert [each.context for each in mock.launches] == [100]
+
+
 @pytest.mark.parametrize(("value", "dependent"), [("", True), ("1", True), ("0", False), (" Off", False)])
 def test_dependent_launch_can_be_switched_off(value, dependent, monkeypatch):
     monkeypatch.setenv("KGEN_DEPENDENT_LAUNCH", value)
