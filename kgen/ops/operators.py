@@ -109,7 +109,8 @@ def _note_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 def _backward(ctx: Any, *gradients: Tensor) -> tuple[Any, ...]:
     # torch.compile traces this even if nobody asks for a gradient, so the error waits inside an operator.
     refused = torch.ops.kgen.refuse_gradient(gradients[0])
-    given = [like and refused.to(like[1]).expand(like[0]) for like in ctx.inputs]
+    inputs = ctx.inputs[: len(ctx.needs_input_grad)]  # the dispatcher drops last arguments at their defaults
+    given = [like and refused.to(like[1]).expand(like[0]) for like in inputs]
     return tuple([None] * ctx.lists[at] if at in ctx.lists else each for at, each in enumerate(given))
 
 

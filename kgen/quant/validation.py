@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Container, Mapping
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -70,8 +71,9 @@ def _option_for(name: str, weights: WeightFormat, n: int, k: int) -> str:
     """Names an option under which the scheme has this part, if there is one."""
     for option, values in weights.options.items():
         for value in values:
-            if name in weight_format(as_format(weights.format, **{option: value})).all_parts(n, k):
-                return f". It needs {option}={value!r}"
+            with suppress(ArgumentError):  # not every value goes with the other options
+                if name in weight_format(as_format(weights.format, **{option: value})).all_parts(n, k):
+                    return f". It needs {option}={value!r}"
     return ""
 
 

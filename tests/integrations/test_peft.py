@@ -15,10 +15,12 @@ peft = pytest.importorskip("peft")
 EVERY_LAYER = [f"{part}_proj" for part in ("q", "k", "v", "o", "gate", "up", "down")]
 
 
-def adapted(folder, model, targets=EVERY_LAYER, **settings):
+def adapted(folder, model, targets=EVERY_LAYER, alpha=6, **settings):
     """Saves the model and an adapter for it, and gives their logits together."""
     model.save_pretrained(folder / "floats")
-    config = peft.LoraConfig(r=4, lora_alpha=6, target_modules=targets, init_lora_weights=False, **settings)
+    config = peft.LoraConfig(
+        r=4, lora_alpha=alpha, target_modules=targets, init_lora_weights=False, **settings
+    )
     model = peft.get_peft_model(model, config).eval()
     model.save_pretrained(folder / "adapter")
     return logits(model)
@@ -46,7 +48,8 @@ print(type(peft.get_peft_model(model, peft.LoraConfig(target_modules=["0"])).mod
 @pytest.mark.parametrize("targets", [EVERY_LAYER, ["v_proj", "up_proj"], ["down_proj"]], ids=" ".join)
 @pytest.mark.filterwarnings("error:Unsupported layer")
 def test_an_adapter_gives_its_logits_until_it_is_turned_off(targets, tmp_path):
-    expected = adapted(tmp_path, llama(attention_bias=True), targets)
+    alpha = 18 if len(targets) == 1 else 6  # so that one layer's adapter shows too
+    expected = adapted(tmp_path, llama(attention_bias=True), targets, alpha)
     model, other = (load(tmp_path / "floats", format="w8a16") for _ in range(2))
     plain = logits(model)
     model = peft.PeftModel.from_pretrained(model, tmp_path / "adapter")

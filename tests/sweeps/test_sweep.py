@@ -105,7 +105,9 @@ def test_every_kind_of_layer_has_a_kernel_for_any_m(arch):
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
-@pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_89", HOPPER, "sm_100", "sm_120"])  # the rest are alike
+@pytest.mark.parametrize(
+    "arch", ["sm_80", "sm_86", "sm_89", HOPPER, "sm_100", "sm_120"]
+)  # the rest are alike
 def test_each_option_compiles_without_spills(arch, scheme):
     """Each pair would take minutes: `python -m generators --pairs --compile` does that."""
     cases = sampled(arch, scheme, together=1)
