@@ -55,6 +55,7 @@ def random_layer(format, n, k, seed=0):
         given["scales"] = given["scales"].half().float()
     if format.scheme in ("mxfp4", "mxfp8"):
         given["scales"] = torch.randint(-9, -3, shape, generator=generator).float().exp2()
+        given["scales"] /= count // 16  # or a gate of e4m3 codes overflows fp16
     if format.scheme == "nvfp4":
         stored = torch.randint(127, shape, generator=generator, dtype=torch.uint8).view(torch.float8_e4m3fn)
         given |= {"scales": stored.float(), "global_scale": torch.rand(n, generator=generator) * 99 + 2000}

@@ -188,8 +188,8 @@ class MultistageSpec(Spec):
         margin += 8 * (words > 2 or (weights.grouped and problem.activations.quantized))
         if not self.promotes:  # and loads a long stage's operands all at once
             margin += max(0, self._steps - 2) * (4 * self.row_tiles + 2 * self.octets)
-        if problem.tokens_grouped and problem.experts and self.warps_k > 1:  # these spill without it
-            margin += 10 * self.row_tiles
+        if problem.tokens_grouped and problem.experts and not problem.ragged:  # these spill without it
+            margin += 10 * self.row_tiles * (self.warps_k - 1)
         gathers = not problem.weights_aligned  # a register for each byte in flight
         margin += min(48 * (gathers + widens), 80)
         return accumulators + operands + relayed + margin
