@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import heapq
 from bisect import bisect_left
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache
 from itertools import product
-from math import exp, inf, prod
+from math import exp
 from pathlib import Path
 
 from kgen.common.forks import cached_property
@@ -21,16 +21,14 @@ from kgen.kernels.mainloops import Spec, parse_tiling
 from kgen.kernels.problem import OWN_ROUTINGS, Problem
 from kgen.kernels.render import Renderable
 from kgen.kernels.steps import kernels_of
-from kgen.select import cost, picks, tables
+from kgen.select import cost, picks, prompts, tables
 from kgen.select.correction import estimate
 
 _WIDEST_GAP = 8  # the ratio between neighbouring M buckets, as between the first two of space.M_BUCKETS
-_PREFILL = 512  # from here on M is a prompt's length, and seldom a bucket
 _CORRECTED = 70  # the survey seldom looked further down the cost model's list
-_TILE_STEP = 32  # tall tiles are multiples of this, so a run of so many counts needs as many of them
 _SHORTLIST = 24
 _BUCKETS_BELOW = 4
-_LENGTHS = 4  # of prompts, that stand for a bucket's
+_FURTHEST = 4  # times the last bucket: with more waves than that, how full the last one is no longer counts
 _NEIGHBOURS = 6
 _TRUST, _REACH = 0.06, 2.0  # the share taken off a neighbour's estimate, and the distance over which it fades
 
@@ -53,13 +51,12 @@ def neighbours(problem: Problem, m: int, candidates: Iterable[Spec]) -> dict[Spe
     return found
 
 
-def _fastest(specs: Iterable[Spec], to_beat: Mapping[int, float], distances: Mapping[Spec, float]) -> Spec:
-    def time(spec: Spec) -> float:
-        discount = 1 - _TRUST * exp(-distances.get(spec, inf) / _REACH)
-        sms = TYPICAL_SMS[spec.problem.arch]
-        return prod(min(discount * estimate(spec, m, sms), other) for m, other in to_beat.items())
-
-    return min(specs, key=time)
+def _shortlist(problem: Problem, m: int, floats: bool) -> dict[Spec, float]:
+    """The cost model's favourites and the neighbours' winners, each with a factor on its estimate."""
+    candidates = ranked(problem, m, floats)
+    distances = neighbours(problem, m, candidates)
+    discounts = {spec: 1 - _TRUST * exp(-distance / _REACH) for spec, distance in distances.items()}
+    return dict.fromkeys(candidates[:_SHORTLIST], 1.0) | discounts
 
 
 def _thinned(m_buckets: list[int], measured: Container[int]) -> list[int]:
@@ -95,13 +92,18 @@ def _tuned(problem: Problem, floats: bool) -> Iterator[tuple[int, Spec]]:
 
 
 class DispatchTable:
-    """A problem's kernels for one kind of input: one for each bucket, and so at most ten."""
+    """A problem's kernels for one kind of input, at most ten.
+
+    Each bucket that is tuned, or of a batch's size, has one. Prompts get the places that are left.
+    """
 
     def __init__(self, problem: Problem, floats: bool) -> None:
         self._problem, self._floats = problem, floats
         self._tuned = {m: spec for m, spec in _tuned(problem, floats) if floats or not spec.takes_floats}
-        self._specs = dict(self._tuned)
         self._m_buckets = _thinned(sorted({*self._tuned, *space.m_buckets(problem)}), self._tuned)
+        self._largest_batch = prompts.largest_batch(problem)
+        self._batches = [m for m in self._m_buckets if m <= self._largest_batch]
+        self._picks: dict[int, list[Spec]] = {}  # by bucket, and those for prompts under MAX_M
         self._has_new_picks = False
         self._weighed: dict[tuple[int, int], Spec] = {}  # by M and SMs
 
@@ -110,46 +112,54 @@ class DispatchTable:
         return picks.key_of(self._problem, self._floats, {m: spec.tiling for m, spec in self._tuned.items()})
 
     @cached_property
-    def _cached_picks(self) -> dict[int, str]:
+    def _cached_picks(self) -> picks.Tilings:
         return picks.find(self._key, cache.folders())
 
     def keep_picks(self, folder: Path) -> None:
         """Spare later processes the ranking that this one has needed."""
         self._has_new_picks = False
-        if tilings := {m: spec.tiling for m, spec in self._specs.copy().items() if m not in self._tuned}:
+        if tilings := {m: [spec.tiling for spec in specs] for m, specs in self._picks.copy().items()}:
             picks.keep(folder, self._key, tilings)
 
-    def _below(self, bucket: int) -> list[Spec]:
-        """A smaller tile often fills the card better, so the kernels of the buckets below are tried too."""
-        index = self._m_buckets.index(bucket)
-        return [self._at(each) for each in reversed(self._m_buckets[max(0, index - _BUCKETS_BELOW) : index])]
+    def _picked(self, m: int, pick: Callable[[], list[Spec]]) -> list[Spec]:
+        if m not in self._picks:
+            cached = [parse_tiling(self._problem, tiling) for tiling in self._cached_picks.get(m, ())]
+            if m in self._cached_picks and all(cached):
+                self._picks[m] = list(filter(None, cached))
+            else:
+                self._picks[m], self._has_new_picks = pick(), True
+        return self._picks[m]
 
     def _at(self, bucket: int) -> Spec:
-        if bucket not in self._specs:
-            cached = parse_tiling(self._problem, self._cached_picks.get(bucket, ""))
-            self._specs[bucket] = cached or self._pick(bucket)
-            self._has_new_picks |= not cached
-        return self._specs[bucket]
+        return self._tuned.get(bucket) or self._picked(bucket, lambda: [self._pick(bucket)])[0]
+
+    def _below(self, m: int) -> list[Spec]:
+        """A smaller tile often fills the card better, so the kernels of the buckets below are tried too."""
+        below = self._batches[: bisect_left(self._batches, m)]
+        return [self._at(bucket) for bucket in reversed(below[-_BUCKETS_BELOW:])]
 
     def _pick(self, bucket: int) -> Spec:
-        candidates = ranked(self._problem, bucket, self._floats)
-        shortlist = candidates[:_SHORTLIST]
+        factors, sms = _shortlist(self._problem, bucket, self._floats), TYPICAL_SMS[self._problem.arch]
         # A problem this narrow fills the card only with more tiles of tokens.
-        if self._problem.n < 16 * TYPICAL_SMS[self._problem.arch]:
-            shortlist += self._below(bucket)
-        distances = neighbours(self._problem, bucket, candidates)
-        return _fastest([*shortlist, *distances], self._times_to_beat(bucket), distances)
+        specs = [*factors, *(self._below(bucket) if self._problem.n < 16 * sms else ())]
+        return min(specs, key=lambda spec: factors.get(spec, 1) * estimate(spec, bucket, sms))
 
-    def _times_to_beat(self, bucket: int) -> dict[int, float]:
-        """By M. A prompt has any length, so its bucket's kernel fills the gaps that those below leave."""
-        index, sms = self._m_buckets.index(bucket), TYPICAL_SMS[self._problem.arch]
-        if bucket < _PREFILL * (self._problem.experts or 1) or not index:
-            return {bucket: inf}
-        start, others = self._m_buckets[index - 1], self._below(bucket)
-        counts = [round(start * (bucket / start) ** (step / _LENGTHS)) for step in range(1, _LENGTHS + 1)]
-        times = {m: min(estimate(spec, m, sms) for spec in others) for m in counts}
-        last = bucket == self._m_buckets[-1]  # whose kernel alone takes every M above it
-        return times | {2 * bucket: inf} if last else times
+    def _for_prompts(self) -> list[Spec]:
+        tuned = [self._tuned[m] for m in self._m_buckets[len(self._batches) :] if m in self._tuned]
+        held = [*tuned, *self._below(MAX_M)]
+        return [*held, *self._picked(MAX_M, lambda: self._pick_for_prompts(held))]
+
+    def _pick_for_prompts(self, held: list[Spec]) -> list[Spec]:
+        problem, sms = self._problem, TYPICAL_SMS[self._problem.arch]
+        places = len(space.M_BUCKETS) - len({*held, *map(self._at, self._batches)})
+        if not places:
+            return []
+        factors: dict[Spec, float] = {}
+        for m in prompts.octaves(problem):
+            factors |= _shortlist(problem, m, self._floats)
+        return prompts.cover(
+            held, factors, places, lambda spec, m: factors.get(spec, 1) * estimate(spec, m, sms)
+        )
 
     def choose(self, m: int, sms: int) -> Spec:
         spec = self._nearby(m, sms)
@@ -157,20 +167,27 @@ class DispatchTable:
             self.keep_picks(folder)
         return spec
 
+    def _bucket_of(self, m: int) -> int:
+        return self._m_buckets[min(bisect_left(self._m_buckets, m), len(self._m_buckets) - 1)]
+
     def _nearby(self, m: int, sms: int) -> Spec:
-        bucket = self._m_buckets[min(bisect_left(self._m_buckets, m), len(self._m_buckets) - 1)]
-        if bucket < m or (bucket == m and m in self._tuned):
-            return self._at(bucket)
-        if m > 2 * _TILE_STEP:  # prompts' lengths seldom repeat, and weighing takes most of a millisecond
-            m = min(round_up(m, _TILE_STEP), bucket)
+        bucket = self._bucket_of(m)
+        if bucket <= m and bucket in self._tuned:
+            return self._tuned[bucket]
+        # Prompts' lengths seldom repeat, and weighing takes about a millisecond.
+        if m > 2 * prompts.TILE_STEP:
+            m = min(round_up(m, prompts.TILE_STEP), bucket if m <= bucket else _FURTHEST * bucket)
         if (m, sms) not in self._weighed:
-            specs = dict.fromkeys([self._at(bucket), *self._below(bucket)])
-            self._weighed[m, sms] = min(specs, key=lambda spec: estimate(spec, m, sms))
+            batch = bucket <= self._largest_batch
+            specs = [self._at(bucket), *self._below(bucket)] if batch else self._for_prompts()
+            self._weighed[m, sms] = min(dict.fromkeys(specs), key=lambda spec: estimate(spec, m, sms))
         return self._weighed[m, sms]
 
     def up_to(self, max_m: int) -> list[Spec]:
         """Everything that `choose` can return for M up to `max_m`, on any card."""
-        return [self._at(bucket) for bucket in self._m_buckets[: bisect_left(self._m_buckets, max_m) + 1]]
+        last = self._bucket_of(max_m)
+        specs = [self._at(bucket) for bucket in self._batches if bucket <= last]
+        return specs + self._for_prompts() if last > self._largest_batch else specs
 
 
 def dispatch_table(problem: Problem, floats: bool) -> DispatchTable:

@@ -1,6 +1,6 @@
 """The cost model's picks, kept in the cache: ranking candidates takes longer than loading a kernel.
 
-The body of a problem's sealed file is `{"key": ..., "tilings": {"<M>": <tiling>, ...}}`.
+The body of a problem's sealed file is `{"key": ..., "tilings": {"<M>": [<tiling>, ...], ...}}`.
 """
 
 from __future__ import annotations
@@ -18,6 +18,8 @@ from kgen.kernels.problem import Problem
 
 NAME = re.compile(r"[0-9a-f]{40}\.picks")
 
+Tilings = dict[int, list[str]]  # by token count
+
 _PACKAGE = Path(__file__).parents[1]
 
 
@@ -32,23 +34,23 @@ def key_of(problem: Problem, floats: bool, tuned: Mapping[int, str]) -> str:
     return sealed.key_of(_release(), repr(problem), floats, sorted(tuned.items()))
 
 
-def read(path: Path) -> dict[int, str] | None:
-    """Tilings by token count, or None if the file is damaged. Raises OSError where it cannot be read."""
+def read(path: Path) -> Tilings | None:
+    """None if the file is damaged. Raises OSError where it cannot be read."""
     body = sealed.read(path)
     if body is None or (fields := json.loads(body))["key"] != path.stem:
         return None
-    return {int(m): tiling for m, tiling in fields["tilings"].items()}
+    return {int(m): tilings for m, tilings in fields["tilings"].items()}
 
 
-def find(key: str, folders: Sequence[Path]) -> dict[int, str]:
-    found: dict[int, str] = {}
+def find(key: str, folders: Sequence[Path]) -> Tilings:
+    found: Tilings = {}
     for folder in folders:
         with suppress(OSError):
             found |= read(folder / f"{key}.picks") or {}
     return found
 
 
-def keep(folder: Path, key: str, tilings: Mapping[int, str]) -> None:
+def keep(folder: Path, key: str, tilings: Tilings) -> None:
     """Add to what the folder holds. A lost race or a full disk only means ranking again."""
     held = find(key, [folder])
     if (merged := {**held, **tilings}) != held:

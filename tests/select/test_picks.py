@@ -42,10 +42,17 @@ def start(counts=space.M_BUCKETS, layer=LAYER, floats=True):
 
 def test_a_second_start_chooses_the_same_and_neither_ranks_nor_writes(folder, rankings):
     first, before = start(), snapshot(folder)
-    assert sorted(rankings) == list(space.M_BUCKETS)
+    assert sorted(rankings) == sorted([*space.M_BUCKETS, 2048])
     rankings.clear()
     assert start() == first
     assert rankings == [] and snapshot(folder) == before
+
+
+def test_that_prompts_need_no_kernel_of_their_own_is_kept_too(rankings, monkeypatch):
+    monkeypatch.setattr(dispatch.prompts, "cover", lambda *_: [])
+    first = start([3000])
+    rankings.clear()
+    assert start([3000]) == first and rankings == []
 
 
 def test_the_picks_of_several_processes_add_up(rankings):

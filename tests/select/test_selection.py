@@ -178,6 +178,22 @@ def test_a_users_table_changes_no_kernel_of_another_layer(use):
     assert before and dispatch.neighbours(beside, 16, candidates) == before
 
 
+def test_a_kernel_that_was_measured_at_the_last_bucket_takes_every_longer_prompt(use):
+    use({KEY: {4096: slowest(4096).tiling}})
+    assert {chosen(m) for m in (4096, 4097, 20000, 1 << 24)} == {slowest(4096)} != {chosen(4000)}
+
+
+def test_buckets_that_share_a_kernel_leave_their_places_to_prompts(use):
+    def kernels_for_prompts(ranks):
+        tuned = {m: slowest(1, rank=rank) for m, rank in zip(space.M_BUCKETS, ranks)}
+        use({KEY: {m: spec.tiling for m, spec in tuned.items()}})
+        dispatch._dispatch_table.cache_clear(), tables._tables.cache_clear()
+        return {chosen(m) for m in range(257, 8192, 32)} - set(tuned.values())
+
+    assert not kernels_for_prompts(range(1, 11))
+    assert len(kernels_for_prompts([1, 1, 1, *range(2, 9)])) == 2
+
+
 def test_prompts_of_every_length_are_weighed_a_run_at_a_time(monkeypatch):
     dispatch_table, weighed, estimate = dispatch.DispatchTable(LAYER, False), set(), dispatch.estimate
     dispatch_table.up_to(1024)
@@ -185,3 +201,6 @@ def test_prompts_of_every_length_are_weighed_a_run_at_a_time(monkeypatch):
     for m in range(513, 1025):
         dispatch_table.choose(m, SMS)
     assert weighed == set(range(544, 1025, 32))
+    for m in 16385, 100_000, 1 << 24:
+        dispatch_table.choose(m, SMS)
+    assert max(weighed) == 16384
