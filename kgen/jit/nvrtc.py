@@ -136,15 +136,16 @@ def version(driver_version: int | None = None) -> tuple[int, int]:
 def compile_program(program: Program, driver_version: int | None = None) -> Compiled:
     """Compile straight to a cubin. ctypes releases the GIL, so threads compile side by side.
 
-    Which kernels ptxas spills is hard to foretell, so those get further tries: in the more frugal form that a
-    source may have under SPILLED, and then with a warier ptxas.
+    Which kernels ptxas spills is hard to foretell, so those get further tries: with a warier ptxas, and then in
+    the more frugal form that a source may have under SPILLED, which can cost it a wave.
     """
     best = _compiled(program, driver_version, _EAGER)
     frugal = replace(program, source="#define SPILLED\n" + program.source)
-    for ptxas in (_EAGER, _WARY) if "#ifdef SPILLED" in program.source else (_WARY,):
+    frugal_tries = [(frugal, _EAGER), (frugal, _WARY)] if "#ifdef SPILLED" in program.source else []
+    for form, ptxas in (program, _WARY), *frugal_tries:
         if best.spill_bytes:
             with suppress(CompileError):  # ptxas may upset its wgmmas
-                other = _compiled(frugal, driver_version, ptxas)
+                other = _compiled(form, driver_version, ptxas)
                 best = min(best, other, key=lambda each: each.spill_bytes)
     return best
 

@@ -74,6 +74,14 @@ def test_a_kernel_that_spills_is_tried_with_a_warier_ptxas(major, arch, monkeypa
     assert not nvrtc.compile_program(parse_case(SPILLING[major, arch], arch).programs()[-1]).spill_bytes
 
 
+@needs_both_compilers
+def test_a_warier_ptxas_is_tried_before_a_kernel_gives_up_its_one_wave(monkeypatch):
+    monkeypatch.setenv("KGEN_NVRTC", "12")
+    case = "w4a16 group_size=32 n=28672 k=4096: mma tokens=1 row_tiles=1 warps_n=7 warps_k=2 depth=1"
+    compiled = nvrtc.compile_program(parse_case(case, "sm_90a").programs()[-1])
+    assert not compiled.spill_bytes and 2 * (7 * 2 * 32) * compiled.registers <= 1 << 16
+
+
 def test_a_ptxas_note_on_the_schedule_is_an_error():
     # Without launch bounds ptxas ignores setmaxnreg, and says so only in the log.
     source = 'extern "C" __global__ void k() { asm volatile("setmaxnreg.dec.sync.aligned.u32 40;"); }'
