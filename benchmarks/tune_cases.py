@@ -7,11 +7,12 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from suite import Case, add_case_arguments, chosen_cases
+from suite import TUNED_MODELS, Case, add_case_arguments, chosen_cases
 
 from kgen.formats import Format
 from kgen.formats.weights.borrowed import laid_out
 from kgen.jit.program import HOPPER
+from kgen.kernels.epilogues import gated
 from kgen.kernels.problem import Problem
 from kgen.tuning.search import points_for, tune
 
@@ -23,6 +24,11 @@ def problem_of(case: Case) -> Problem:
 def borrows(case: Case) -> bool:
     """Whether a drop-in serves the case with kernels that differ much from a Weight's."""
     return case.suite in ("orbit", "infini", "deepseek") and case.m <= 16
+
+
+def gates(case: Case) -> bool:
+    """Whether a model runs the layer with its gate, which rules out some of the plain product's winners."""
+    return case.suite == "models" and any((case.n, case.k) == gate_up for _, _, gate_up, _ in TUNED_MODELS)
 
 
 def main() -> int:
@@ -39,6 +45,7 @@ def main() -> int:
         for (problem, m), case in zip(problems, cases)
         if borrows(case)
     ]
+    problems += [(replace(problem_of(case), epilogue=gated("silu")), case.m) for case in filter(gates, cases)]
     points = [point for problem, m in problems for point in points_for(problem, m)]
     return tune(list(dict.fromkeys(points)), args.table, args.budget, args.jobs)
 

@@ -136,8 +136,8 @@ def version(driver_version: int | None = None) -> tuple[int, int]:
 def compile_program(program: Program, driver_version: int | None = None) -> Compiled:
     """Compile straight to a cubin. ctypes releases the GIL, so threads compile side by side.
 
-    Which kernels ptxas spills is hard to foretell, so those get further tries: with a warier ptxas, and then in
-    the more frugal form that a source may have under SPILLED, which can cost it a wave.
+    Which kernels ptxas spills is hard to foretell, so those get further tries: with a warier ptxas, and then
+    in the more frugal form that a source may have under SPILLED, which can cost it a wave.
     """
     best = _compiled(program, driver_version, _EAGER)
     frugal = replace(program, source="#define SPILLED\n" + program.source)

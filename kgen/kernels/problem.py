@@ -21,7 +21,6 @@ DROP_IN_ROUTINGS = ("counts", "indices")
 ROUTINGS = (*OWN_ROUTINGS, *DROP_IN_ROUTINGS)
 INDEXED_TOKENS = 128  # under "indices", the expert changes only at multiples of this
 
-INVARIANT_LABEL = "invariant"
 LAYOUT_FIELDS = ("storage", "part_starts", "scale_rows", "exact")
 
 
@@ -121,7 +120,7 @@ class Problem:
     def label(self) -> str:
         """The format and shape as part of an identifier: w4a16_group_size_64_4096x4096."""
         options = (f"{name}_{value}".lower() for name, value in changed_options(self.format).items())
-        uses = self.epilogue.label, INVARIANT_LABEL * self.batch_invariant
+        uses = self.epilogue.label, "invariant" * self.batch_invariant
         return "_".join(filter(None, [self.format.scheme, *options, self.shape_text, *uses]))
 
     @property

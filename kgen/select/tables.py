@@ -20,14 +20,14 @@ from kgen.common.sizes import MAX_M
 from kgen.errors import ArgumentError
 from kgen.formats import Format, WeightFormat, weight_format
 from kgen.formats.registry import SCHEMES
-from kgen.kernels.problem import INVARIANT_LABEL, Problem
+from kgen.kernels.problem import Problem
 from kgen.kernels.routing import experts_used
 
 VERSION = 1
 SHIPPED = Path(__file__).with_name("data")
 _SIZE = r"[1-9]\d{0,8}"
 _KEY = re.compile(
-    rf"(?P<arch>\w+) (?P<scheme>[^\W_]+)\w*_((?P<e>{_SIZE})x)?(?P<n>{_SIZE})x(?P<k>{_SIZE})\w*( floats)?"
+    rf"(?P<arch>\w+) (?P<scheme>[^\W_]+)\w*_((?P<e>{_SIZE})x)?(?P<n>{_SIZE})x(?P<k>{_SIZE})( floats)?"
 )
 
 Table = dict[str, dict[int, str]]  # a problem's key -> M -> tiling
@@ -140,11 +140,11 @@ def nearest(problem: Problem, m: int) -> list[tuple[float, str]]:
 def _winners() -> dict[Hashable, list[Winner]]:
     """Of the shipped tables alone, so that a user's table changes no kernel of a layer that it lacks.
 
-    A batch-invariant problem's winner had too few rivals to count.
+    A gated or batch-invariant problem's winner had too few rivals to count, and `_KEY` passes over it.
     """
     winners: dict[Hashable, list[Winner]] = defaultdict(list)
     for key, known in (entry for table in _tables(()) for entry in table.items()):
-        if (found := _KEY.fullmatch(key)) and found["scheme"] in SCHEMES and INVARIANT_LABEL not in key:
+        if (found := _KEY.fullmatch(key)) and found["scheme"] in SCHEMES:
             weights = weight_format(Format(found["scheme"]))
             shape = int(found["e"] or 0), int(found["n"]), int(found["k"])
             kind = found["arch"], weights.bits, weights.activations.operand_bytes, bool(found["e"])

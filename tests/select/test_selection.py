@@ -9,6 +9,7 @@ import pytest
 
 import kgen
 from kgen.kernels import space
+from kgen.kernels.epilogues import gated
 from kgen.kernels.problem import Problem
 from kgen.select import cost, dispatch, tables
 
@@ -168,6 +169,13 @@ def test_what_won_on_a_near_layer_decides_a_close_call(monkeypatch, handicap, wi
     monkeypatch.setattr(dispatch, "neighbours", lambda *_: {winner: 0.0})
     monkeypatch.setattr(dispatch, "estimate", lambda spec, *_: handicap if spec == winner else 1.0)
     assert (dispatch.DispatchTable(near, False)._pick(16) == winner) == wins
+
+
+def test_a_gated_layers_own_entry_wins_and_informs_no_other_layer():
+    layer = Problem(kgen.Format("fp8"), 28672, 4096, "sm_90a", epilogue=gated("silu"))
+    tiling = tables.points(layer, False)[1]
+    assert dispatch.dispatch_table(layer, False).choose(1, SMS).tiling == tiling
+    assert (0, tiling) not in tables.nearest(layer, 1)
 
 
 def test_a_users_table_changes_no_kernel_of_another_layer(use):
