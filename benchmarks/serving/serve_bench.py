@@ -39,7 +39,7 @@ def parser() -> argparse.ArgumentParser:
 
 
 def speed_ups(results: Results) -> Iterator[str]:
-    """By the GPU's own time for decoding, which a busy host cannot blur."""
+    """By the GPU's own time, which a busy host cannot blur, and for prefill by the clock too."""
     for (model, measure), values in results.items():
         peers = {engine: value for engine, value in values.items() if engine != "kgen"}
         if "kgen" in values and peers and measure.startswith(("device", "prefill")):

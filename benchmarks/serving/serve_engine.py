@@ -13,6 +13,7 @@ import tempfile
 import time
 import traceback
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from itertools import count
@@ -35,7 +36,7 @@ ENVIRONMENT = {
     "VLLM_DEEP_GEMM_WARMUP": "skip",
 }
 SLACK = 16  # tokens that early requests decode while the later ones prefill
-PROFILED_STEPS = 10
+PROFILED_STEPS, PROFILED_PREFILLS = 10, 3
 CROWD = 64  # requests, among which a prompt must score as it does alone
 REQUEST_IDS = map(str, count())
 
@@ -102,39 +103,46 @@ def decode_rate(llm: Any, batch: int, args: argparse.Namespace) -> float:
     return batch / statistics.median(seconds[2:-2] or seconds)
 
 
-def device_microseconds(llm: Any, batch: int, args: argparse.Namespace) -> float:
-    """How long a decoding step keeps the GPU busy. Lists the dearest kernels."""
+def busy_microseconds(step: Callable[[], object], steps: int, label: object) -> float:
+    """How long a step keeps the GPU busy. Lists the dearest kernels."""
     import torch
 
-    engine = with_requests(llm, batch, args)
-    for _ in range(SLACK):
-        engine.step()
     torch.cuda.synchronize()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        for _ in range(PROFILED_STEPS):
-            engine.step()
+        for _ in range(steps):
+            step()
         torch.cuda.synchronize()
-    while engine.has_unfinished_requests():
-        engine.step()
     busy: Counter[str] = Counter()
     kernels, reached = [event for event in profile.events() if event.device_type.name == "CUDA"], 0.0
     for kernel in sorted(kernels, key=lambda event: event.time_range.end):  # overlaps count once
         span = kernel.time_range
-        busy[kernel.name[:70]] += (span.end - max(reached, span.start)) / PROFILED_STEPS
+        busy[kernel.name[:70]] += (span.end - max(reached, span.start)) / steps
         reached = span.end
     for name, microseconds in busy.most_common(16):
-        print(f"KERNEL,{batch},{microseconds:.0f},{name}")
+        print(f"KERNEL,{label},{microseconds:.0f},{name}")
     return sum(busy.values())
+
+
+def decode_microseconds(llm: Any, batch: int, args: argparse.Namespace) -> float:
+    engine = with_requests(llm, batch, args)
+    for _ in range(SLACK):
+        engine.step()
+    microseconds = busy_microseconds(engine.step, PROFILED_STEPS, batch)
+    while engine.has_unfinished_requests():
+        engine.step()
+    return microseconds
+
+
+def prefill_step(llm: Any, args: argparse.Namespace) -> Callable[[], object]:
+    prompts = [prompt(args.prefill_length) for _ in range(args.prefill_batch)]
+    return partial(llm.generate, prompts, greedy(1), use_tqdm=False)
 
 
 def prefill_rate(llm: Any, args: argparse.Namespace) -> float:
     seconds = []
     for _ in range(5):
-        prompts, before = (
-            [prompt(args.prefill_length) for _ in range(args.prefill_batch)],
-            time.perf_counter(),
-        )
-        llm.generate(prompts, greedy(1), use_tqdm=False)
+        step, before = prefill_step(llm, args), time.perf_counter()
+        step()
         seconds.append(time.perf_counter() - before)
     return args.prefill_batch * args.prefill_length / statistics.median(seconds)
 
@@ -188,7 +196,10 @@ def main() -> None:
         fcntl.flock(turns, fcntl.LOCK_UN)
         fcntl.flock(turns, fcntl.LOCK_EX)
         for n in args.batches:  # last, since the profiler slows the host for good
-            measures[f"device {n} us"] = partial(device_microseconds, llm, n, args)
+            measures[f"device {n} us"] = partial(decode_microseconds, llm, n, args)
+        measures["device prefill us"] = partial(
+            busy_microseconds, prefill_step(llm, args), PROFILED_PREFILLS, "prefill"
+        )
         for name, measure in measures.items():
             report(name, measure())
 
