@@ -45,7 +45,7 @@ _BLOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_blo
 _KGEN = {"kgen": Engine({"quantization": "kgen"})}
 _GPTQ_ENGINES = _KGEN | {
     "humming": Engine({"moe_backend": "humming"}, "MacheteLinearKernel,MarlinLinearKernel"),
-    "machete": Engine({}),  # with Marlin's experts
+    "machete": Engine({}),  # vLLM's default, whose experts are Humming's
     "marlin": Engine({}, "MacheteLinearKernel,HummingLinearKernel"),
 }
 # By default vLLM then dequantizes each weight for every call, whichever kernels are enabled.

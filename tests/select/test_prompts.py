@@ -1,5 +1,6 @@
 """The kernels for prompts are chosen together, so that no length is left with a slow one."""
 
+from itertools import product
 from statistics import geometric_mean
 
 import pytest
@@ -50,4 +51,12 @@ def test_prompts_run_faster_than_on_each_buckets_own_favourite(scheme, shape):
         return estimate(table.choose(m, 132), m, 132) / min(estimate(spec, m, 132) for spec in apart)
 
     assert geometric_mean(share(round(256 * 2 ** (step / 7))) for step in range(1, 36)) < 0.995
-    assert set(table.up_to(MAX_M)) <= set(space.specs(layer))  # so the sweeps have tested them
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_80", "sm_120"])
+@pytest.mark.parametrize("experts", [0, 8])
+def test_prompts_draw_only_on_kernels_that_the_sweeps_enumerate(arch, experts):
+    for scheme, n in product(("w4a16", "w8a8", "w4a4"), (64, 1280, 14336)):
+        layer = Problem(Format(scheme), n, 4096, arch, experts=experts)
+        drawn = {spec for m in prompts.octaves(layer) for spec in space.candidates(layer, m)}
+        assert drawn and drawn <= set(space.specs(layer))
