@@ -157,8 +157,12 @@ class DispatchTable:
         factors: dict[Spec, float] = {}
         for m in prompts.octaves(problem):
             factors |= _shortlist(problem, m, self._floats)
+        # The sweeps test the buckets' candidates, and an octave need not be a bucket.
+        buckets = (m for m in space.m_buckets(problem) if m > self._largest_batch)
+        tested = {spec for m in buckets for spec in space.candidates(problem, m)}
+        specs = [spec for spec in factors if spec in tested]
         return prompts.cover(
-            held, factors, places, lambda spec, m: factors.get(spec, 1) * estimate(spec, m, sms)
+            held, specs, places, lambda spec, m: factors.get(spec, 1) * estimate(spec, m, sms)
         )
 
     def choose(self, m: int, sms: int) -> Spec:
