@@ -45,17 +45,17 @@ def cover(
     lengths = [round_up(round(m), TILE_STEP) for m in exact]
     weights = np.where(steps % _LENGTHS, 1, _CHUNK_WEIGHT)
     logs = np.log([[time(spec, m) for m in lengths] for spec in specs])
+    held_rows = [specs.index(spec) for spec in held]
 
-    def best_beside(others: list[int]) -> tuple[int, float]:
-        to_beat = logs[[*map(specs.index, held), *others]].min(axis=0)
+    def with_best(rows: list[int]) -> list[int]:
+        to_beat = logs[held_rows + rows].min(axis=0)
         gains = np.average(np.maximum(to_beat - logs, 0), axis=1, weights=weights)
         best = int(gains.round(6).argmax())  # rounded, so that every machine breaks a tie alike
-        return best, gains[best]
+        return [*rows, best] if gains[best] > _LEAST_GAIN else rows
 
     chosen: list[int] = []
-    # The first choices were made without the later ones, so each is made once more.
-    for turn in range(2 * places):
-        others = chosen[turn >= places :]
-        best, gain = best_beside(others)
-        chosen = [*others, best] if gain > _LEAST_GAIN else others
-    return [specs[index] for index in chosen]
+    for _ in range(places):
+        chosen = with_best(chosen)
+    for _ in range(places):  # the first choices were made without the later ones, so each is made once more
+        chosen = with_best(chosen[1:])
+    return [specs[row] for row in chosen]
